@@ -1,0 +1,51 @@
+"""Fixtures and settings for the tests and the doctests."""
+
+import os
+import warnings
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+from hypothesis import settings
+
+os.environ.setdefault("MPLBACKEND", "Agg")
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def data_dir():
+    """The folder of real data sets named by ONEPASS_DATA; without it the test is skipped."""
+    folder = os.environ.get("ONEPASS_DATA")
+    if not folder or not Path(folder).is_dir():
+        pytest.skip("set ONEPASS_DATA to the folder of real data sets")
+    return Path(folder)
+
+
+@pytest.fixture
+def x64():
+    """Run the test with JAX in float64 mode."""
+    import jax
+
+    with jax.enable_x64(True):
+        yield
+
+
+class Outcome(NamedTuple):
+    status: int
+    stdout: str
+    stderr: str
+
+
+@pytest.fixture
+def onepass(capsys):
+    """Run the `onepass` command in this process: `onepass("verify", "--json").status`."""
+    from onepass_jax.cli.app import main
+
+    def run(*arguments):
+        with warnings.catch_warnings(), pytest.raises(SystemExit) as stop:
+            warnings.resetwarnings()
+            main([str(argument) for argument in arguments])
+        return Outcome(stop.value.code or 0, *capsys.readouterr())
+
+    return run

@@ -1,0 +1,9 @@
+from . import batch as batch
+from . import crf as crf
+from . import data as data
+from . import linear as linear
+from .core.errors import DivergenceError as DivergenceError
+from .core.errors import InputError as InputError
+from .core.errors import OnePassWarning as OnePassWarning
+from .linear import LinearModel as LinearModel
+from .linear import fit as fit

@@ -1,0 +1,1 @@
+"""The `onepass` command: a file a command, each of which parses, calls the library and prints."""

@@ -1,0 +1,1 @@
+"""What several folders need: errors, scalar losses, versioned files, progress bars."""

@@ -1,0 +1,32 @@
+"""The errors and warnings that the library raises on purpose, and checks of common arguments."""
+
+import numbers
+from collections.abc import Collection
+
+
+class InputError(ValueError):
+    """An argument, an array or a file cannot be used. The message names the cause and a remedy."""
+
+
+class DivergenceError(ArithmeticError):
+    """Training or a solver left the finite numbers, or did not settle. The message has a remedy."""
+
+
+class OnePassWarning(UserWarning):
+    """The result stands, but there is a reason to doubt it or a way to better it."""
+
+
+def check_count(name: str, value: object, *, minimum: int = 1) -> int:
+    """Return `value` as an int. A whole float such as 1e5 is accepted."""
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        number = float(value)
+        if number.is_integer() and number >= minimum:
+            return int(value) if isinstance(value, numbers.Integral) else int(number)
+    raise InputError(f"{name} must be a whole number of at least {minimum}, but is {value!r}.")
+
+
+def check_choice(name: str, value: object, choices: Collection[str]) -> str:
+    """Return `value` if it is one of `choices`."""
+    if isinstance(value, str) and value in choices:
+        return value
+    raise InputError(f"Unknown {name} {value!r}. Choose one of: {', '.join(choices)}.")
