@@ -43,8 +43,7 @@ def onepass(capsys):
     from onepass_jax.cli.app import main
 
     def run(*arguments):
-        with warnings.catch_warnings(), pytest.raises(SystemExit) as stop:
-            warnings.resetwarnings()
+        with warnings.catch_warnings(action="default"), pytest.raises(SystemExit) as stop:
             main([str(argument) for argument in arguments])
         return Outcome(stop.value.code or 0, *capsys.readouterr())
 
