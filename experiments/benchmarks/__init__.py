@@ -1,0 +1,1 @@
+"""Benchmarks: each script times the library and its peers side by side, in one run."""
