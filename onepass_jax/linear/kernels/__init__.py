@@ -1,0 +1,1 @@
+"""Numba kernels for sequential passes on the CPU. Their callers check shapes and indices."""
