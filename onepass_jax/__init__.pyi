@@ -7,3 +7,14 @@ from .core.errors import InputError as InputError
 from .core.errors import OnePassWarning as OnePassWarning
 from .linear import LinearModel as LinearModel
 from .linear import fit as fit
+from .transforms import gains as gains
+from .transforms.averaging import averaged as averaged
+from .transforms.averaging import averaged_params as averaged_params
+from .transforms.optimizers import asgd as asgd
+from .transforms.optimizers import natural_gradient as natural_gradient
+from .transforms.optimizers import newton as newton
+from .transforms.optimizers import sgd as sgd
+from .transforms.preconditioners import scale_by_inverse_fisher as scale_by_inverse_fisher
+from .transforms.preconditioners import scale_by_inverse_hessian as scale_by_inverse_hessian
+from .transforms.preconditioners import scale_by_matrix as scale_by_matrix
+from .transforms.proximal import proximal as proximal

@@ -1,0 +1,47 @@
+"""Checks of what a transform is built from and called with."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from onepass_jax.core.errors import InputError
+
+# A Python number, or a traced one: sweeps and `optax.inject_hyperparams` pass tracers.
+Number = float | jax.Array
+
+
+def is_traced(value: object) -> bool:
+    return isinstance(value, jax.core.Tracer)
+
+
+def check_range(
+    name: str, value: Any, *, above: float | None = None, at_least: float | None = None
+) -> None:
+    """Check a hyperparameter, unless it is traced and so has no value yet."""
+    if is_traced(value):
+        return
+    number = np.asarray(value)
+    if number.dtype.kind not in "iufV" or not np.isfinite(number).all():  # V: bfloat16
+        raise InputError(f"{name} must be a finite number, but is {value!r}.")
+    if above is not None and (number <= above).any():
+        raise InputError(f"{name} must be greater than {above}, but is {value}.")
+    if at_least is not None and (number < at_least).any():
+        raise InputError(f"{name} must be at least {at_least}, but is {value}.")
+
+
+def require_params(params: Any, transform: str) -> None:
+    if params is None:
+        raise InputError(
+            f"{transform}() needs the current parameters, and got params=None. "
+            "Call tx.update(grads, state, params)."
+        )
+
+
+def bind_keywords(value_fn: Callable[..., Any], keywords: Mapping[str, Any]) -> Callable[..., Any]:
+    """Give `value_fn` those of the update's keywords that it names, as optax's line searches do."""
+    named = list(inspect.signature(value_fn).parameters)[1:]
+    return functools.partial(value_fn, **{key: keywords[key] for key in named if key in keywords})

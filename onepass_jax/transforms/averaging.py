@@ -1,0 +1,121 @@
+"""Polyak-Ruppert averaging of the iterates of any optax transform."""
+
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.flatten_util import ravel_pytree
+
+from onepass_jax.core.errors import InputError
+from onepass_jax.transforms.arguments import Number, check_range, require_params
+from onepass_jax.transforms.running_mean import RunningMean
+
+State = TypeVar("State")
+
+
+class AverageState(NamedTuple):
+    num_iterates: jax.Array  # int32 scalar; those before the start count too
+    latest_weight: jax.Array  # μ_t, from which a wrapper can tell what kind of average this is
+    average: RunningMean
+    inner_state: optax.OptState
+
+
+def averaged(
+    inner: optax.GradientTransformation, *, start: Number = 0, decay: Number = 0
+) -> optax.GradientTransformationExtraArgs:
+    r"""Step as `inner` does, and keep a mean of the iterates (Polyak and Juditsky, 1992).
+
+    .. math:: \bar w_t = \bar w_{t-1} + \mu_t (w_t - \bar w_{t-1}), \qquad
+        \mu_t = \frac{\gamma + 1}{\max(1, t - s) + \gamma}
+
+    Read the mean with `averaged_params`. The wrapper must see the final update, so put it around
+    a whole chain; but put it inside `optax.MultiSteps` and `optax.apply_if_finite`, or it counts
+    the steps that they skip.
+
+    Args:
+        inner: Any optax transform.
+        start: s. The mean covers the iterates after step s; until then it follows the iterate.
+        decay: γ. Iterate t gets a weight that grows as t^γ: 0 is the uniform mean, and more
+            forgets the start faster at the price of (γ+1)²/(2γ+1) times the variance.
+
+    Examples:
+        >>> tx, w = averaged(optax.sgd(0.5)), jnp.array(8.0)
+        >>> state = tx.init(w)
+        >>> for _ in range(2):  # the gradient of w**2 / 2 is w, so the iterates are 4 and 2
+        ...     updates, state = tx.update(w, state, w)
+        ...     w = optax.apply_updates(w, updates)
+        >>> float(averaged_params(state))
+        3.0
+    """
+    check_range("start", start, at_least=0)
+    check_range("decay", decay, at_least=0)
+    wrapped = optax.with_extra_args_support(inner)
+
+    def init(params: optax.Params) -> AverageState:
+        return AverageState(
+            jnp.zeros((), jnp.int32),
+            jnp.ones((), jnp.float32),
+            RunningMean.starting_at(params),
+            wrapped.init(params),
+        )
+
+    def update(
+        updates: optax.Updates, state: Any, params: Any = None, **extra_args: Any
+    ) -> tuple[optax.Updates, AverageState]:
+        require_params(params, "averaged")
+        updates, inner_state = wrapped.update(updates, state.inner_state, params, **extra_args)
+        t = optax.safe_increment(state.num_iterates)
+        weight = (decay + 1) / (jnp.maximum(t - start, 1).astype(float) + decay)
+        average = state.average.moved_towards(optax.apply_updates(params, updates), weight)
+        return updates, AverageState(jnp.asarray(t), jnp.float32(weight), average, inner_state)
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def find_states(state: optax.OptState, kind: type[State]) -> list[State]:
+    """The outermost states of this kind in a nested optimiser state."""
+    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, kind))
+    return [node for node in nodes if isinstance(node, kind)]
+
+
+def averaged_params(state: optax.OptState, params: optax.Params | None = None) -> Any:
+    r"""The mean :math:`\bar w_t` that `averaged` keeps, however deep its state is nested.
+
+    Args:
+        state: The state of a transform that contains `averaged`.
+        params: The current parameters. They fill in what a mask left unaveraged, and give the
+            shape back after `optax.flatten`.
+
+    Examples:
+        >>> tx = optax.apply_if_finite(averaged(optax.adam(0.1)), max_consecutive_errors=3)
+        >>> averaged_params(tx.init({"w": jnp.ones(2)}))
+        {'w': Array([1., 1.], dtype=float32)}
+    """
+    averages = [found.average.value for found in find_states(state, AverageState)]
+    if not averages:
+        raise InputError("This state holds no average. Wrap the optimiser: op.averaged(tx).")
+    if params is None:
+        return jax.tree.map(_sole_average, *averages, is_leaf=_is_masked)
+    if isinstance(averages[0], jax.Array) and not isinstance(params, jax.Array):
+        return ravel_pytree(params)[1](averages[0].ravel())
+    return jax.tree.map(lambda now, *means: _sole_average(*means, default=now), params, *averages)
+
+
+def _is_masked(node: object) -> bool:
+    return isinstance(node, optax.MaskedNode)
+
+
+def _sole_average(*candidates: Any, default: Any = None) -> Any:
+    owned = [candidate for candidate in candidates if not _is_masked(candidate)]
+    if len(owned) > 1:
+        raise InputError(
+            "This state holds several averages of one parameter. Keep a single op.averaged, "
+            "around the whole chain, or pass only the part of the state that you mean."
+        )
+    if not owned and default is None:
+        raise InputError(
+            "A mask left some parameters unaveraged. Call op.averaged_params(state, params) to "
+            "fill them in with their current values."
+        )
+    return owned[0] if owned else default

@@ -1,0 +1,57 @@
+"""Small dense linear algebra for use inside a step.
+
+Products are written elementwise. That keeps full precision on GPUs and TPUs, and under `vmap` it
+lets SIMD run across the runs, which batched BLAS and LAPACK calls on tiny matrices do not.
+"""
+
+import jax
+import jax.numpy as jnp
+import jax.scipy.linalg
+
+_LARGEST_UNROLLED = 16
+
+
+def matvec(matrix: jax.Array, vector: jax.Array) -> jax.Array:
+    return jnp.sum(matrix * vector[None, :], axis=1)
+
+
+def vecmat(vector: jax.Array, matrix: jax.Array) -> jax.Array:
+    return jnp.sum(vector[:, None] * matrix, axis=0)
+
+
+def solve_positive(matrix: jax.Array, vector: jax.Array) -> jax.Array:
+    """M⁻¹v for a symmetric M, or NaN if M is not positive definite."""
+    size = len(vector)
+    if size > _LARGEST_UNROLLED:
+        return jax.scipy.linalg.cho_solve((jnp.linalg.cholesky(matrix), True), vector)
+    # Gauss-Jordan elimination, which drops each column as it is cleared.
+    rows = jnp.concatenate([matrix, vector[:, None]], axis=1)
+    for j in range(size):
+        pivot = rows[j, 0]
+        scaled = rows[j, 1:] / jnp.where(pivot > 0, pivot, jnp.nan)
+        cleared = rows[:, 1:] - rows[:, :1] * scaled[None, :]
+        rows = jnp.where((jnp.arange(size) == j)[:, None], scaled[None, :], cleared)
+    return rows[:, 0]
+
+
+def solve_damped(matrix: jax.Array, vector: jax.Array, damping: jax.Array) -> jax.Array:
+    """(M + sI)⁻¹v, where s is `damping` if M has no negative eigenvalue.
+
+    Otherwise s grows until the result is a descent direction no longer than 2|v|/s, as in the
+    Levenberg-Marquardt method.
+    """
+    identity = jnp.eye(len(vector), dtype=vector.dtype)
+
+    def is_unsafe(attempt: tuple[jax.Array, jax.Array]) -> jax.Array:
+        shift, solution = attempt
+        bounded = jnp.sum((shift * solution) ** 2) <= 4 * jnp.sum(vector**2)
+        # Past twice the largest possible eigenvalue only NaN input fails, and it must show.
+        return ~bounded & (shift < 2 * jnp.sum(jnp.abs(matrix)))
+
+    def shift_more(attempt: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        least = jnp.finfo(vector.dtype).eps * jnp.sum(jnp.abs(matrix))
+        shift = jnp.maximum(4 * attempt[0], least)
+        return shift, solve_positive(matrix + shift * identity, vector)
+
+    first = damping, solve_positive(matrix + damping * identity, vector)
+    return jax.lax.while_loop(is_unsafe, shift_more, first)[1]
