@@ -19,7 +19,7 @@ from typing import IO, Any
 from onepass_jax.core.errors import InputError
 from onepass_jax.core.files import PathLike
 
-HEAD_BYTES = 2**20
+HEAD_BYTES = 4 * 2**20
 
 _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
     rb"\x1f\x8b": gzip.open,
@@ -54,6 +54,9 @@ class _Lookahead(io.RawIOBase):
     def readable(self) -> bool:
         return True
 
+    def tell(self) -> int:
+        return self.position
+
     def readinto(self, buffer: Any) -> int:
         data = self.head[self.position : self.position + len(buffer)] or self._read(len(buffer))
         buffer[: len(data)] = data
@@ -84,7 +87,7 @@ class Source:
         self.path, self.name = path, display_name(path)
         with contextlib.ExitStack() as stack:
             try:
-                file = sys.stdin.buffer if path == "-" else stack.enter_context(_open(path))
+                file = _standard_input() if path == "-" else stack.enter_context(_open(path))
             except OSError as error:
                 raise InputError(
                     f"Cannot read {self.name}: {error.strerror}. Check the path."
@@ -97,7 +100,8 @@ class Source:
                 if re.match(magic, content.head):
                     content = _Lookahead(decompress(io.BufferedReader(content)), self.name)
                     break
-            self.head, self.stream = content.head, io.BufferedReader(content)
+            self._content, self.head = content, content.head
+            self.stream = io.BufferedReader(content)
             self.seekable = self.size is not None and content is self._stored
             self.close = stack.pop_all().close
 
@@ -118,7 +122,10 @@ class Source:
     @property
     def fraction_read(self) -> float | None:
         """How far `stream` has come through the file, if that is known."""
-        return self._stored.position / self.size if self.size and self._stored.position else None
+        if not (self.size and self._stored.position):
+            return None
+        delivered = 1 if self.seekable else min(1, self._content.position / len(self.head))
+        return self._stored.position / self.size * delivered
 
     @property
     def encoding(self) -> str:
@@ -141,6 +148,12 @@ class Source:
         """`stream` as text, with no byte-order mark and "\\n" for every line end."""
         self.head_text()
         return io.TextIOWrapper(self.stream, self.encoding, TEXT_ERRORS)
+
+
+def _standard_input() -> IO[bytes]:
+    # A buffer of our own: Python aborts at exit if a thread is waiting in that of `sys.stdin`.
+    raw = getattr(sys.stdin.buffer, "raw", None)
+    return sys.stdin.buffer if raw is None else open(raw.fileno(), "rb", closefd=False)
 
 
 def _open(path: PathLike) -> IO[bytes]:

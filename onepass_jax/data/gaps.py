@@ -1,0 +1,106 @@
+"""Missing cells and unseen categories: what is done about them, and what the user is told."""
+
+import collections
+import dataclasses
+import warnings
+
+import numpy as np
+
+from onepass_jax.core.errors import InputError, OnePassWarning
+from onepass_jax.data.blocks import Block, Parsed
+from onepass_jax.data.columns import unnamed
+from onepass_jax.data.schema import Schema
+
+
+@dataclasses.dataclass
+class Tally:
+    """What befell the rows of one pass, or of a part of it."""
+
+    kept: int = 0
+    dropped: int = 0
+    imputed: int = 0
+    missing: collections.Counter = dataclasses.field(default_factory=collections.Counter)
+    unseen: collections.Counter = dataclasses.field(default_factory=collections.Counter)
+
+    def add(self, other: "Tally") -> None:
+        self.kept += other.kept
+        self.dropped += other.dropped
+        self.imputed += other.imputed
+        self.missing.update(other.missing)
+
+    def require_rows(self, name: str) -> None:
+        if self.dropped and not self.kept:
+            raise InputError(
+                f"{name}: every row has a missing cell ({_listed(self.missing)}). Leave such "
+                "columns out with the option ignore, or set the option missing to impute."
+            )
+        if not self.kept:
+            raise InputError(f"{name}, line 1: the file has no rows of data. Check the path.")
+
+    def warn(self, name: str) -> None:
+        rows, unseen = self.kept + self.dropped, self.unseen.copy()
+        notes = []
+        if self.dropped:
+            notes.append(
+                f"left out {self.dropped:,} of {rows:,} rows for missing cells "
+                f"({_listed(self.missing)}). To keep the rows that have a target, set the option "
+                "missing to impute."
+            )
+        if self.imputed:
+            notes.append(
+                f"filled missing cells in {self.imputed:,} of {rows:,} rows with the training "
+                f"mean or commonest category ({_listed(self.missing)})."
+            )
+        if zeros := unseen.pop(0, 0):
+            notes.append(
+                f"ignored {zeros:,} values with the index 0, as the indices were settled to start "
+                "at 1. If they start at 0 in every file, train with the index base 0."
+            )
+        if unseen:
+            notes.append(
+                f"categories that training did not have ({_listed(unseen)}) count as their "
+                "column's first. Check their spelling."
+            )
+        for note in notes:
+            warnings.warn(f"{name}: {note}", OnePassWarning, stacklevel=4)
+
+
+def _listed(counts: collections.Counter) -> str:
+    commonest = [f"{count:,} in {column!r}" for column, count in counts.most_common(5)]
+    return ", ".join(commonest + ["..."] * (len(counts) > 5))
+
+
+def handle_missing(parsed: Parsed, policy: str, schema: Schema) -> tuple[Block, Tally]:
+    """Refuse or drop rows with missing cells. Under "impute" only those with no target go."""
+    block, where = parsed
+    gaps = {name: _nulls(words) for name, words in block.words.items() if words.null_count}
+    if isinstance(block.numbers, np.ndarray) and block.numbers.dtype.kind == "f":
+        absent = np.isnan(block.numbers)
+        for at in np.flatnonzero(absent.any(axis=0)):
+            gaps[schema.numeric[at] if schema.numeric else unnamed(at)] = absent[:, at]
+    no_target = np.zeros(block.rows, bool) if block.target is None else _nulls(block.target)
+    if no_target.any():
+        gaps[schema.target or "the target"] = no_target
+    if not gaps:
+        return block, Tally(kept=block.rows)
+
+    incomplete = np.logical_or.reduce(list(gaps.values()))
+    if policy == "error":
+        row = int(incomplete.argmax())
+        column = next(name for name, absent in gaps.items() if absent[row])
+        raise InputError(
+            f"{where(row)}: the cell in {column!r} is missing. Fill it in, or set the option "
+            "missing to drop or impute."
+        )
+    keep = ~(incomplete if policy == "drop" else no_target)
+    counts = collections.Counter({name: int(absent.sum()) for name, absent in gaps.items()})
+    kept = int(keep.sum())
+    return block.select(keep), Tally(
+        kept, block.rows - kept, int((keep & incomplete).sum()), counts
+    )
+
+
+def _nulls(column: np.ndarray) -> np.ndarray:
+    if isinstance(column, np.ndarray):
+        return np.isnan(column)
+    return column.is_null().to_numpy(zero_copy_only=False)
