@@ -1,0 +1,112 @@
+"""`fit`."""
+
+import itertools
+import warnings
+from typing import Any
+
+from onepass_jax.core.errors import InputError, OnePassWarning, check_count
+from onepass_jax.linear import labels
+from onepass_jax.linear.epochs import Recorder
+from onepass_jax.linear.methods import learner_class
+from onepass_jax.linear.model import LinearModel
+from onepass_jax.linear.settings import Settings
+from onepass_jax.linear.sources import as_source
+from onepass_jax.linear.trainer import Trainer
+
+
+def fit(
+    X: Any,
+    y: Any = None,
+    *,
+    loss: str = "log",
+    l2: float = 1e-4,
+    method: str = "auto",
+    epochs: int = 1,
+    shuffle: bool = True,
+    seed: int = 0,
+    engine: str = "auto",
+    sample_weight: Any = None,
+    fit_intercept: bool = True,
+    classes: Any = None,
+    test: tuple[Any, ...] | None = None,
+    track_cost: bool = False,
+    eta0: float | None = None,
+    power: float | None = None,
+    average_start: int | None = None,
+    intercept_gain: float | None = None,
+    protocol: str | None = None,
+    solver: str | None = None,
+) -> LinearModel:
+    """Fit a linear model: minimise l2/2·‖w‖² + the mean of loss(w·x + b, y).
+
+    Args:
+        X: Rows of features: a NumPy or JAX array, a SciPy sparse matrix or a pandas frame. Without
+            `y`, an iterable of chunks `(X, y)` or `(X, y, sample_weight)`, which may grow wider.
+        y: A label (of any type) or a number for each row.
+        loss: "log", "hinge", "squared-hinge" or "smooth-hinge" for classes; "squared" or "poisson"
+            for numbers. More than two classes use softmax for "log", else one against the rest.
+        l2: The penalty λ. The intercept b is not penalised.
+        method: "auto" needs no tuning, and comes near the optimum in one pass. "sgd" and "asgd"
+            are plain and averaged SGD, "newton" is online Newton, and "batch" finds the optimum.
+        epochs: The number of passes. "batch" takes as many as it needs.
+        shuffle: Whether each pass visits the rows (of each chunk) in a new random order.
+        seed: The seed of those orders.
+        engine: "numba" runs CPU kernels, and "jax" the same rules on JAX's default device. "auto"
+            takes the kernels, as a sequential pass is faster there.
+        sample_weight: A weight for each row; the mean loss is then the weighted mean.
+        fit_intercept: If False, b is 0.
+        classes: Every label, if the first chunk may lack some.
+        test: `(X, y)`, whose loss and error are added to the history after each epoch.
+        track_cost: Add the training cost to the history too, which takes a pass of its own.
+        eta0: SGD's gain after t steps is eta0/(1 + l2·eta0·t)^power. By default eta0 is searched
+            for on the first 1,000 rows.
+        power: By default 1 for "sgd" and 0.75 for "asgd". 0 gives a constant gain.
+        average_start: "asgd" averages uniformly over the steps after this one. By default it
+            averages over all, with weights that grow as t².
+        intercept_gain: The intercept's gain over that of w. By default it is the mean square of
+            the entries that are not zero.
+        protocol: "bottou" changes the defaults of "sgd" and "asgd" to those of Bottou's programs.
+        solver: For "batch": "newton" (the default), "lbfgs", "conjugate-gradient" or
+            "gradient-descent".
+
+    Raises:
+        InputError: An argument or a row cannot be used.
+        DivergenceError: SGD's gain is too large for the data.
+
+    Examples:
+        >>> model = fit([[0.0], [1.0], [2.0], [3.0]], ["no", "no", "yes", "yes"], l2=0.1, epochs=5)
+        >>> model.predict([[-1.0], [4.0]]).tolist()
+        ['no', 'yes']
+    """
+    general = (loss, l2, method, engine, fit_intercept, shuffle, seed)
+    settings = Settings(*general, eta0, power, average_start, intercept_gain, protocol, solver)
+    holds_rows, epochs = learner_class(settings).holds_rows, check_count("epochs", epochs)
+    source = as_source(X, y, sample_weight)
+    if not source.repeatable and not holds_rows and (epochs > 1 or track_cost):
+        raise InputError(
+            "An iterator can be read only once, but epochs or track_cost asks for more. Pass a "
+            "list of chunks, or an object whose __iter__ starts afresh."
+        )
+    chunks = (chunk for chunk in source.chunks() if len(chunk.y))
+    first = next(chunks, None)
+    if first is None:
+        raise InputError("There are no rows to learn from. Check X.")
+    trainer = Trainer(settings, labels.find_classes(loss, first, classes))
+    names, test_source = first.feature_names, None
+    if test is not None:
+        if not isinstance(test, tuple | list) or len(test) not in (2, 3):
+            raise InputError("test must be a pair (X, y).")
+        test_source = as_source(*test, feature_names=names)
+        for chunk in test_source.chunks():  # better now than after the first epoch
+            labels.check_targets(chunk, loss, trainer.classes)
+
+    recorder = Recorder([], test_source, track_cost)
+    outcome = recorder.run_pass(trainer, source, itertools.chain([first], chunks), repeat=False)
+    for _ in range(0 if holds_rows else epochs - 1):
+        outcome = recorder.run_pass(trainer, source, source.chunks(), repeat=True)
+    for message in outcome.warnings:
+        warnings.warn(message, OnePassWarning, stacklevel=2)
+    state = None if holds_rows else trainer.state()
+    return LinearModel(
+        settings, outcome, state, trainer.classes, names, trainer.pass_rows, recorder.history
+    )

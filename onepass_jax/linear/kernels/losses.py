@@ -1,0 +1,54 @@
+"""The losses for use inside kernels. `linear/losses.py` defines them."""
+
+import math
+from typing import Any
+
+from onepass_jax.linear.kernels.compiler import helper
+
+NAMES = ("log", "hinge", "squared-hinge", "smooth-hinge", "squared", "poisson")
+LOG, HINGE, SQUARED_HINGE, SMOOTH_HINGE, SQUARED, POISSON = range(6)
+
+
+@helper
+def scalar_loss(loss: int, z: float, y: float) -> tuple[float, float]:
+    """The value and the slope."""
+    if loss == LOG:
+        decay = math.exp(-abs(z))
+        value = max(-y * z, 0.0) + math.log(1 + decay)
+        return value, -y * (decay if y * z > 0 else 1.0) / (1 + decay)
+    if loss == SQUARED:
+        return 0.5 * (z - y) ** 2, z - y
+    if loss == POISSON:
+        mean = math.exp(z)
+        return mean - y * z, mean - y
+    gap = 1 - y * z
+    if gap < 0:
+        return 0.0, 0.0
+    if loss == HINGE:
+        return gap, -y
+    if loss == SMOOTH_HINGE and gap > 1:
+        return gap - 0.5, -y
+    return 0.5 * gap**2, -y * gap
+
+
+@helper
+def row_loss(loss: int, z: Any, y: float) -> float:
+    """The loss of a row with the scores `z`, which are replaced by the slopes."""
+    if len(z) == 1:
+        value, z[0] = scalar_loss(loss, z[0], y)
+        return value
+    total = 0.0
+    if loss != LOG:
+        for k in range(len(z)):
+            value, z[k] = scalar_loss(loss, z[k], 1.0 if k == y else -1.0)
+            total += value
+        return total
+    top, own = z[0], 0.0
+    for k in range(len(z)):
+        top, own = max(top, z[k]), z[k] if k == y else own
+    for k in range(len(z)):
+        z[k] = math.exp(z[k] - top)
+        total += z[k]
+    for k in range(len(z)):
+        z[k] = z[k] / total - (k == y)
+    return top - own + math.log(total)

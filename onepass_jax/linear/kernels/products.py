@@ -1,0 +1,73 @@
+"""Products with chosen rows of a CSR matrix, in float64, without copying them."""
+
+from typing import Any
+
+import numpy as np
+
+from onepass_jax.linear.kernels.compiler import helper, kernel, prefetch, prefetch_range
+
+AHEAD = 4  # rows between asking for a row and using it
+
+
+@helper
+def prefetch_rows(values: Any, indices: Any, starts: Any, order: Any, i: int) -> None:
+    """Start to load the sparse rows that follow position `i`: shuffled, each is a cache miss."""
+    if i + 2 * AHEAD < len(order):
+        prefetch(starts, order[i + 2 * AHEAD])
+        row = order[i + AHEAD]
+        prefetch_range(indices, starts[row], starts[row + 1])
+        prefetch_range(values, starts[row], starts[row + 1])
+
+
+@kernel
+def times(values: Any, indices: Any, starts: Any, order: Any, W: Any) -> Any:
+    """X[order] @ W. Features past the end of W have weight 0."""
+    out = np.zeros((len(order), W.shape[1]))
+    flat, known = W.ravel(), np.uint64(len(W))
+    for i, row in enumerate(order):
+        prefetch_rows(values, indices, starts, order, i)
+        if W.shape[1] == 1:
+            total = 0.0
+            for p in range(starts[row], starts[row + 1]):
+                total += values[p] * (flat[indices[p]] if indices[p] < known else 0.0)
+            out[i, 0] = total
+            continue
+        for p in range(starts[row], starts[row + 1]):
+            j, x = indices[p], values[p]
+            if j >= known:
+                out[i, 0] += 0 * x  # a NaN must still show
+                continue
+            for k in range(W.shape[1]):
+                out[i, k] += x * W[j, k]
+    return out
+
+
+@kernel
+def add_transposed(values: Any, indices: Any, starts: Any, order: Any, G: Any, out: Any) -> None:
+    """out += X[order]' @ G."""
+    flat = out.ravel()
+    for i, row in enumerate(order):
+        prefetch_rows(values, indices, starts, order, i)
+        if G.shape[1] == 1:
+            g = G[i, 0]
+            for p in range(starts[row], starts[row + 1]):
+                flat[indices[p]] += values[p] * g
+            continue
+        for p in range(starts[row], starts[row + 1]):
+            j, x = indices[p], values[p]
+            for k in range(G.shape[1]):
+                out[j, k] += x * G[i, k]
+
+
+@kernel
+def add_half_gram(values: Any, indices: Any, starts: Any, order: Any, h: Any, out: Any) -> None:
+    """out += A, where A + A' = X[order]' diag(h) X[order]."""
+    one = np.uint64(1)
+    for i, row in enumerate(order):
+        prefetch_rows(values, indices, starts, order, i)
+        stop = np.uint64(starts[row + 1])
+        for p in range(np.uint64(starts[row]), stop):
+            j, x = indices[p], h[i] * values[p]
+            out[j, j] += 0.5 * x * values[p]
+            for q in range(p + one, stop):
+                out[j, indices[q]] += x * values[q]

@@ -1,0 +1,96 @@
+"""From users' targets to the numbers that a `Loss` takes."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from onepass_jax.core.errors import InputError
+from onepass_jax.core.losses import LOSSES
+from onepass_jax.linear.inputs import Chunk, as_column, refuse_rows
+from onepass_jax.linear.losses import Loss
+from onepass_jax.linear.rows import Rows
+
+MAX_CLASSES = 10_000
+_SLICE = 2**16
+
+
+def _distinct(y: np.ndarray) -> np.ndarray:
+    """`np.unique`, without sorting or copying a long column of few values."""
+    found = np.unique(y[:256])
+    for start in range(0, len(y), _SLICE):
+        part = y[start : start + _SLICE]
+        found = np.union1d(found, part[~_among(part, found)])
+        if len(found) > MAX_CLASSES:
+            break
+    return found
+
+
+def _among(y: np.ndarray, classes: np.ndarray) -> np.ndarray:
+    if (y.dtype.kind == "U") != (classes.dtype.kind == "U"):
+        return np.zeros(len(y), bool)
+    return (y == classes[0]) | (y == classes[1]) if len(classes) == 2 else np.isin(y, classes)
+
+
+def find_classes(loss: str, first: Chunk, given: Any = None) -> np.ndarray | None:
+    """The sorted classes: those `given`, or else those of the first chunk. None for regression."""
+    if not LOSSES[loss].classifies:
+        if given is not None:
+            raise InputError(f'loss="{loss}" predicts numbers. Leave classes out, or use "log".')
+        return None
+    classes = _distinct(first.y if given is None else as_column("classes", given))
+    fractional = classes.dtype.kind == "f" and len(classes) > 2 and (classes % 1 != 0).any()
+    if len(classes) > MAX_CLASSES or (fractional and given is None):
+        raise InputError(
+            f'y has fractions or over {MAX_CLASSES:,} values, but loss="{loss}" predicts a class. '
+            'To predict a number, use loss="squared" or "poisson".'
+        )
+    present = classes
+    if given is None and first.weights is not None and first.weights.any():
+        present = _distinct(first.y[first.weights > 0])
+    if len(present) < 2:
+        raise InputError(
+            f"y has only one class, {present.tolist()}, and a classifier needs two. If the others "
+            "come later, name them all with classes=."
+        )
+    return classes
+
+
+def loss_for(name: str, classes: np.ndarray | None) -> Loss:
+    return Loss(name, 1 if classes is None or len(classes) == 2 else len(classes))
+
+
+def check_targets(chunk: Chunk, loss: str, classes: np.ndarray | None) -> None:
+    y, first_row = chunk.y, chunk.first_row
+    if classes is not None:
+        shown = ", ".join(map(repr, classes[:10].tolist())) + ", ..." * (len(classes) > 10)
+        why = f"the classes are {shown}. Correct it, or name every class with classes= in fit."
+        refuse_rows(~_among(y, classes), "y", y, first_row, why)
+    elif y.dtype.kind == "U":
+        raise InputError(f'y holds text, but loss="{loss}" needs numbers. For classes, use "log".')
+    elif loss == "poisson":
+        refuse_rows(y < 0, "y", y, first_row, 'a count cannot be negative. Try loss="squared".')
+
+
+def _encode(y: np.ndarray, classes: np.ndarray | None) -> np.ndarray:
+    if classes is None:
+        return y.astype(np.float64)
+    if len(classes) == 2:
+        return 2.0 * (y == classes[1]) - 1.0
+    return np.searchsorted(classes, y).astype(np.float64)
+
+
+def rows_of(
+    chunk: Chunk, classes: np.ndarray | None, order: np.ndarray | None, length: int = _SLICE
+) -> Iterator[Rows]:
+    """The rows of positive weight, in `order` or else as stored, at most `length` at a time."""
+    for start in range(0, len(chunk.y), length):
+        stop = min(start + length, len(chunk.y))
+        picked = np.arange(start, stop) if order is None else order[start:stop]
+        if chunk.weights is None:
+            weights = np.ones(len(picked))
+        else:
+            weights = chunk.weights[picked].astype(np.float64)
+            picked, weights = picked[weights > 0], weights[weights > 0]
+        if len(picked):
+            yield Rows(chunk.X, picked, _encode(chunk.y[picked], classes), weights)

@@ -1,0 +1,68 @@
+"""What every method of `fit` implements."""
+
+import abc
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+
+from onepass_jax.linear.losses import Loss
+from onepass_jax.linear.rows import Rows
+from onepass_jax.linear.settings import Settings
+
+State = dict[str, Any]  # arrays, numbers and strings
+Observer = Callable[[np.ndarray, float], None]  # is shown θ and its cost
+HEAD_ROWS = 1000
+
+
+class Outcome(NamedTuple):
+    """How a pass went."""
+
+    theta: np.ndarray  # (1 + features, outputs): the intercepts, then the coefficients
+    rule: str
+    progressive_loss: float | None = None
+    warnings: tuple[str, ...] = ()
+    eta0: float | None = None
+
+
+class Learner(abc.ABC):
+    """Learns from passes over rows: `begin_pass`, `learn` any number of times, then `end_pass`.
+
+    How the rows are cut into calls changes nothing but rounding, and their width may vary. Between
+    any two calls, `state` is all there is: a learner built from a copy of it carries on alike.
+    Rows may hold NaN or infinity. A learner then raises `DivergenceError`, and its caller looks
+    for the cause.
+    """
+
+    options: ClassVar[tuple[str, ...]] = ()  # the optional settings that it reads
+    holds_rows: ClassVar[bool] = False  # whether it keeps all rows, and so needs and allows no more
+
+    def __init__(self, settings: Settings, loss: Loss, state: State) -> None:
+        self.settings, self.loss, self.state = settings, loss, state
+
+    @classmethod
+    @abc.abstractmethod
+    def start(cls, settings: Settings, loss: Loss, head: Rows) -> Self:
+        """A new learner, adapted to the first `HEAD_ROWS` rows. It has yet to learn from them."""
+
+    @abc.abstractmethod
+    def begin_pass(self, *, repeat: bool) -> None:
+        """`repeat` says that the rows will be those of the last pass, in any order."""
+
+    @abc.abstractmethod
+    def learn(self, rows: Rows) -> None:
+        """Learn from the next rows, of which there is at least one."""
+
+    @abc.abstractmethod
+    def end_pass(self, observe: Observer) -> Outcome:
+        """Finish the pass. A batch solver calls `observe` after each of its iterations."""
+
+
+def section(state: State, name: str) -> State:
+    """The entries that `prefixed(name, ...)` put into `state`."""
+    prefix = f"{name}."
+    return {key.removeprefix(prefix): item for key, item in state.items() if key.startswith(prefix)}
+
+
+def prefixed(name: str, state: State) -> State:
+    return {f"{name}.{key}": item for key, item in state.items()}

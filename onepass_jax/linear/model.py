@@ -1,0 +1,194 @@
+"""A fitted linear model, and its file."""
+
+import dataclasses
+import warnings
+from typing import Any, Self
+
+import numpy as np
+import scipy.special
+
+from onepass_jax.core.errors import InputError, OnePassWarning
+from onepass_jax.core.files import PathLike, load_archive, save_archive
+from onepass_jax.linear import evaluation
+from onepass_jax.linear.epochs import Epoch, Recorder
+from onepass_jax.linear.evaluation import Evaluation
+from onepass_jax.linear.inputs import as_matrix
+from onepass_jax.linear.labels import loss_for
+from onepass_jax.linear.learner import Outcome, State, prefixed, section
+from onepass_jax.linear.losses import softmax
+from onepass_jax.linear.methods import learner_class
+from onepass_jax.linear.rows import Rows
+from onepass_jax.linear.settings import Settings
+from onepass_jax.linear.sources import as_source
+from onepass_jax.linear.trainer import Trainer
+
+_KIND, _VERSION = "linear model", 1
+
+
+@dataclasses.dataclass(repr=False, eq=False)
+class LinearModel:
+    """What `fit` returns: scores z = x·coef + intercept, and how they were learned.
+
+    Attributes:
+        classes: The sorted labels, or None for regression. Of two, the second is positive.
+        feature_names: The names of the columns, if they had any.
+        examples: The number of rows learned from, each counted once however many epochs.
+        history: An `Epoch` for each pass, or for each iteration of a batch solver.
+
+    Examples:
+        >>> from onepass_jax import fit
+        >>> model = fit([[0.0], [1.0], [2.0]], [1.0, 3.0, 5.0], loss="squared", l2=0, method="batch")
+        >>> model.predict([[3.0]]).round(6)
+        array([7.])
+    """
+
+    _settings: Settings
+    _outcome: Outcome
+    _state: State | None  # the trainer's, if the model can go on learning
+    classes: np.ndarray | None
+    feature_names: list[str] | None
+    examples: int
+    history: list[Epoch]
+
+    @property
+    def coef(self) -> np.ndarray:
+        """Shape (features,), or (classes, features) for more than two classes."""
+        W = self._outcome.theta[1:]
+        return W[:, 0] if W.shape[1] == 1 else W.T
+
+    @property
+    def intercept(self) -> Any:
+        """A float, or shape (classes,) for more than two classes."""
+        intercepts = self._outcome.theta[0]
+        return float(intercepts[0]) if len(intercepts) == 1 else intercepts
+
+    @property
+    def loss(self) -> str:
+        return self._settings.loss
+
+    @property
+    def l2(self) -> float:
+        return self._settings.l2
+
+    @property
+    def rule(self) -> str:
+        """What ran: the method, the rule that `"auto"` chose, or the batch solver."""
+        return self._outcome.rule
+
+    @property
+    def eta0(self) -> float | None:
+        """The first gain of `"sgd"` or `"asgd"`, as given or found."""
+        return self._outcome.eta0
+
+    @property
+    def progressive_loss(self) -> float | None:
+        """The first pass's mean loss on each row just before learning from it.
+
+        It estimates the test loss without a test set, a little high, as the model was still
+        improving. For `"asgd"` it is that of the iterate, not of its average.
+        """
+        return self.history[0].progressive_loss
+
+    def __repr__(self) -> str:
+        facts = f"loss={self.loss!r}, l2={self.l2:g}, rule={self.rule!r}, examples={self.examples}"
+        if self.progressive_loss is not None:
+            facts += f", progressive_loss={self.progressive_loss:.5g}"
+        return f"LinearModel({facts}, features={self.coef.shape[-1]})"
+
+    def _scores(self, X: Any) -> np.ndarray:
+        X = as_matrix(X, self.feature_names)
+        if isinstance(X, np.ndarray) and X.shape[1] != self.coef.shape[-1]:
+            warnings.warn(
+                f"X has {X.shape[1]} columns and the model has {self.coef.shape[-1]}. The last "
+                "ones count as zero where either lacks them. Check that the columns line up.",
+                OnePassWarning,
+                stacklevel=3,
+            )
+        unused = np.empty(X.shape[0])
+        rows = Rows(X, np.arange(X.shape[0]), unused, unused)
+        return evaluation.checked_scores(rows, self._outcome.theta)
+
+    def decision_function(self, X: Any) -> np.ndarray:
+        """The scores: shape (rows,), or (rows, classes) for more than two classes."""
+        z = self._scores(X)
+        return z[:, 0] if z.shape[1] == 1 else z
+
+    def predict(self, X: Any) -> np.ndarray:
+        """A label for each row, or the mean of y: z for the squared loss, exp(z) for Poisson."""
+        z = self._scores(X)
+        if self.classes is not None:
+            return self.classes[evaluation.class_indices(z)]
+        return np.exp(z[:, 0]) if self.loss == "poisson" else z[:, 0]
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """The probability of each of `classes`: shape (rows, classes)."""
+        if self.loss != "log":
+            raise InputError(f'loss="{self.loss}" gives no probabilities. Fit with loss="log".')
+        z = self._scores(X)
+        return scipy.special.expit(z * [-1, 1]) if z.shape[1] == 1 else softmax(z)
+
+    def evaluate(self, X: Any, y: Any = None, *, sample_weight: Any = None) -> Evaluation:
+        """The mean `loss`, the `error` rate and the penalised `cost` on these rows."""
+        source = as_source(X, y, sample_weight, feature_names=self.feature_names)
+        theta = self._outcome.theta
+        return evaluation.evaluate(theta, source.chunks(), self._settings, self.classes)
+
+    def partial_fit(self, X: Any, y: Any = None, *, sample_weight: Any = None) -> Self:
+        """Go on learning, by one pass over more rows. If it fails, the model is as it was."""
+        if self._state is None:
+            raise InputError(
+                'This model cannot go on learning: it was fitted with method="batch", or saved '
+                "with resumable=False. Fit again on all the rows."
+            )
+        recorder = Recorder(self.history, test=None, track_cost=False)
+        source = as_source(X, y, sample_weight, feature_names=self.feature_names)
+        trainer = Trainer.restore(self._settings, self.classes, self._state)
+        self._outcome = recorder.run_pass(trainer, source, source.chunks(), repeat=False)
+        self._state, self.history = trainer.state(), recorder.history
+        self.examples += trainer.pass_rows
+        for message in self._outcome.warnings:
+            warnings.warn(message, OnePassWarning, stacklevel=2)
+        return self
+
+    def save(self, path: PathLike, *, resumable: bool = True) -> None:
+        """Write the model atomically, to a versioned archive with no pickle.
+
+        A resumable file has what `partial_fit` needs, which can include up to 2,000 training rows.
+        Pass `resumable=False` for a smaller file that holds none.
+        """
+        arrays = prefixed("state", self._state if resumable and self._state else {})
+        arrays["theta"] = self._outcome.theta
+        if self.classes is not None:
+            arrays["classes"] = self.classes
+        metadata = {
+            "settings": dataclasses.asdict(self._settings),
+            "rule": self.rule,
+            "eta0": self.eta0,
+            "feature_names": self.feature_names,
+            "examples": self.examples,
+            "history": [epoch._asdict() for epoch in self.history],
+        }
+        save_archive(path, kind=_KIND, version=_VERSION, metadata=metadata, arrays=arrays)
+
+    @classmethod
+    def load(cls, path: PathLike) -> Self:
+        """Read a model that `save` wrote."""
+        _, metadata, arrays = load_archive(path, kind=_KIND, newest_version=_VERSION)
+        try:
+            settings = Settings(**metadata["settings"])
+            learner_class(settings)
+            theta, classes = arrays["theta"].astype(np.float64, copy=False), arrays.get("classes")
+            outputs = loss_for(settings.loss, classes).outputs
+            if theta.shape[1:] != (outputs,) or not (theta.size and np.isfinite(theta).all()):
+                raise ValueError("its weights do not fit its classes")
+            return cls(
+                settings,
+                Outcome(theta, metadata["rule"], eta0=metadata["eta0"]),
+                section(arrays, "state") or None,
+                classes,
+                metadata["feature_names"],
+                metadata["examples"],
+                [Epoch(**epoch) for epoch in metadata["history"]],
+            )
+        except (KeyError, TypeError, ValueError) as error:
+            raise InputError(f"{path} is damaged ({error}). Save the model again.") from error

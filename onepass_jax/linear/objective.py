@@ -1,0 +1,63 @@
+"""The cost λ/2·‖w‖² + weighted mean loss over rows in memory, in the form batch solvers take."""
+
+from typing import Any
+
+import numpy as np
+from scipy.sparse.linalg import LinearOperator
+
+from onepass_jax.linear import products
+from onepass_jax.linear.losses import Loss
+from onepass_jax.linear.rows import Rows
+
+_MATRIX_LIMIT = 1024  # parameters, past which the Hessian is never formed
+
+
+class Objective:
+    """The cost as a function of a flat vector p, where θ = scale·p row by row.
+
+    A scale of 0 holds a row of θ at zero; other scales precondition.
+    """
+
+    def __init__(self, rows: Rows, loss: Loss, l2: float, scale: np.ndarray) -> None:
+        self.rows = rows._replace(weights=rows.weights / rows.weights.sum())
+        self.loss, self.scale = loss, scale[:, None]
+        self.penalty = np.r_[0.0, np.full(rows.width, l2)][:, None]
+
+    def theta(self, params: np.ndarray) -> np.ndarray:
+        return self.scale * params.reshape(len(self.scale), -1)
+
+    def _cost(self, theta: np.ndarray, z: np.ndarray) -> float:
+        penalty = np.vdot(self.penalty * theta, theta) / 2
+        return float(self.rows.weights @ self.loss.value(z, self.rows.y) + penalty)
+
+    def value(self, params: np.ndarray) -> float:
+        theta = self.theta(params)
+        return self._cost(theta, products.scores(self.rows, theta))
+
+    def value_and_grad(self, params: np.ndarray) -> tuple[float, np.ndarray]:
+        theta, rows = self.theta(params), self.rows
+        z = products.scores(rows, theta)
+        slopes = rows.weights[:, None] * self.loss.slope(z, rows.y)
+        gradient = products.add_gradient(rows, slopes, self.penalty * theta)
+        return self._cost(theta, z), (self.scale * gradient).ravel()
+
+    def hessian(self, params: np.ndarray) -> Any:
+        """A matrix if it is small, and otherwise an operator."""
+        loss, rows = self.loss, self.rows
+        curvature = loss.curvature(products.scores(rows, self.theta(params)), rows.y)
+        if "hinge" in loss.name:  # most rows are far from the corner, and add nothing
+            near = np.flatnonzero(curvature.max(1) > 1e-9)
+            rows, curvature = rows.take(near), curvature[near]
+        if len(params) <= _MATRIX_LIMIT:
+            matrix = products.hessian(rows, loss, curvature)
+            matrix[np.diag_indices(len(params))] += self.penalty.repeat(loss.outputs)
+            scale = self.scale.repeat(loss.outputs)
+            return scale[:, None] * matrix * scale
+
+        def times(vector: np.ndarray) -> np.ndarray:
+            move = self.theta(vector)
+            bent = rows.weights[:, None] * loss.bend(curvature, products.scores(rows, move))
+            product = self.scale * products.add_gradient(rows, bent, self.penalty * move)
+            return product.ravel() + 1e-10 * vector  # the intercept may have no curvature
+
+        return LinearOperator((len(params), len(params)), matvec=times, dtype=np.float64)

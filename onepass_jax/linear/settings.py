@@ -1,0 +1,64 @@
+"""Everything that a fit was asked for, checked once."""
+
+import dataclasses
+import math
+import numbers
+
+from onepass_jax.core.errors import InputError, check_choice, check_count
+from onepass_jax.core.losses import LOSSES
+
+SOLVERS = ("newton", "lbfgs", "conjugate-gradient", "gradient-descent")
+
+
+def _check_number(name: str, value: object, *, positive: bool = False) -> float:
+    if getattr(value, "shape", None) == ():  # a NumPy or JAX scalar
+        value = value.item()  # type: ignore[attr-defined]
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        number = float(value)
+        if math.isfinite(number) and (number > 0 if positive else number >= 0):
+            return number
+    bound = "above 0" if positive else "of at least 0"
+    raise InputError(f"{name} must be a finite number {bound}, but is {value!r}.")
+
+
+@dataclasses.dataclass
+class Settings:
+    """See `fit`. The values are plain, so that they can be stored as JSON."""
+
+    loss: str
+    l2: float
+    method: str
+    engine: str = "auto"
+    fit_intercept: bool = True
+    shuffle: bool = True
+    seed: int = 0
+    eta0: float | None = None
+    power: float | None = None
+    average_start: int | None = None
+    intercept_gain: float | None = None
+    protocol: str | None = None
+    solver: str | None = None
+
+    def __post_init__(self) -> None:
+        check_choice("loss", self.loss, LOSSES)
+        check_choice("engine", self.engine, ("auto", "numba", "jax"))
+        self.l2 = _check_number("l2", self.l2)
+        self.seed = check_count("seed", self.seed, minimum=0)
+        self.fit_intercept, self.shuffle = bool(self.fit_intercept), bool(self.shuffle)
+        if self.eta0 is not None:
+            self.eta0 = _check_number("eta0", self.eta0, positive=True)
+            if self.eta0 * self.l2 >= 1:
+                raise InputError(
+                    f"eta0 × l2 is {self.eta0 * self.l2:g}, but must be under 1, or a step would "
+                    f"shrink the weights past zero. Choose eta0 below {1 / self.l2:g}."
+                )
+        if self.power is not None:
+            self.power = _check_number("power", self.power)
+        if self.average_start is not None:
+            self.average_start = check_count("average_start", self.average_start, minimum=0)
+        if self.intercept_gain is not None:
+            self.intercept_gain = _check_number("intercept_gain", self.intercept_gain)
+        if self.protocol is not None:
+            check_choice("protocol", self.protocol, ("bottou",))
+        if self.solver is not None:
+            check_choice("solver", self.solver, SOLVERS)

@@ -1,0 +1,139 @@
+"""Feeds chunks to a learner, and holds all that is needed to go on learning."""
+
+import copy
+import dataclasses
+from typing import Any, Self
+
+import numpy as np
+
+from onepass_jax.core.errors import DivergenceError, InputError
+from onepass_jax.linear import labels, rows
+from onepass_jax.linear.inputs import Chunk, check_finite
+from onepass_jax.linear.learner import (
+    HEAD_ROWS,
+    Learner,
+    Observer,
+    Outcome,
+    State,
+    prefixed,
+    section,
+)
+from onepass_jax.linear.methods import learner_class
+from onepass_jax.linear.rows import Rows
+from onepass_jax.linear.settings import Settings
+
+_HELD_ENTRIES = 2**21
+
+
+@dataclasses.dataclass
+class Trainer:
+    """A pass is `begin_pass`, `feed` for each chunk, then `end_pass`.
+
+    A learner adapts itself to the first `HEAD_ROWS` rows. They wait in `head` until there are that
+    many, so that the cuts between chunks, or between calls to `partial_fit`, change nothing.
+    """
+
+    settings: Settings
+    classes: np.ndarray | None
+    learner: Learner | None = None
+    head: Rows | None = None
+    passes: int = 0
+    chunks: int = 0  # in this pass
+    pass_rows: int = 0
+    width: int = 0
+
+    def begin_pass(self, *, repeat: bool) -> None:
+        if repeat and self.head is not None:
+            self.learner, self.head = self._started(self.head), None
+        if self.learner is not None:
+            self.learner.begin_pass(repeat=repeat)
+        self.chunks = self.pass_rows = 0
+
+    def _started(self, first: Rows) -> Learner:
+        head = first.take(slice(HEAD_ROWS))
+        if not all(np.isfinite(tile.matrix().sum()) for _, tile in head.tiles()):
+            raise DivergenceError("X has values too large to add up. Rescale them.")
+        loss = labels.loss_for(self.settings.loss, self.classes)
+        learner = learner_class(self.settings).start(self.settings, loss, head)
+        learner.begin_pass(repeat=False)
+        learner.learn(first)
+        return learner
+
+    def _learn(self, part: Rows, last: bool) -> None:
+        if self.learner is not None:
+            return self.learner.learn(part)
+        if self.head is not None:
+            wanted = HEAD_ROWS - self.head.size
+            first = rows.concatenate([self.head, part.take(slice(wanted))])
+            self.head, rest = None, part.take(slice(wanted, None))
+            self._learn(first, last=False)
+            return self._learn(rest, last) if rest.size else None
+        too_big_to_copy = last and part.X.size > _HELD_ENTRIES
+        if part.size >= HEAD_ROWS or too_big_to_copy or learner_class(self.settings).holds_rows:
+            self.learner = self._started(part)
+        else:
+            self.head = rows.concatenate([part])
+
+    def _order(self, size: int) -> np.ndarray | None:
+        settings = self.settings
+        if not settings.shuffle:
+            return None
+        turn = 0 if settings.protocol else self.passes  # Bottou shuffles once
+        return np.random.default_rng([settings.seed, turn, self.chunks]).permutation(size)
+
+    def feed(self, chunk: Chunk, *, advance: Any = None, last: bool = False) -> None:
+        """Learn from a chunk, shuffled if so set. `advance(rows)` is told of the progress."""
+        labels.check_targets(chunk, self.settings.loss, self.classes)
+        size, holds_rows = len(chunk.y), learner_class(self.settings).holds_rows
+        if (
+            holds_rows
+            or size < HEAD_ROWS
+            or (chunk.weights is not None and not chunk.weights.all())
+        ):
+            check_finite(chunk.X, chunk.first_row)  # no score will show it in time
+        if holds_rows:
+            owned = chunk if last else chunk._replace(X=chunk.X.copy())  # a stream may reuse it
+            parts = labels.rows_of(owned, self.classes, None, max(1, size))
+        else:
+            parts = labels.rows_of(chunk, self.classes, self._order(size))
+        try:
+            for part in parts:
+                self._learn(part, last)
+                self.pass_rows += part.size
+                if advance is not None:
+                    advance(part.size)
+        except DivergenceError:
+            check_finite(chunk.X, chunk.first_row)
+            raise
+        self.chunks, self.width = self.chunks + 1, max(self.width, chunk.X.shape[1])
+
+    def end_pass(self, observe: Observer) -> Outcome:
+        learner = self.learner if self.head is None else self._started(self.head)
+        if learner is None or not self.pass_rows:
+            raise InputError("There are no rows to learn from, or their weights are all zero.")
+        outcome = learner.end_pass(observe)
+        self.passes += 1
+        return outcome._replace(theta=rows.padded(outcome.theta, 1 + self.width))
+
+    def state(self) -> State:
+        """Plain arrays and numbers, valid between any two calls. They are not copied."""
+        state = {name: getattr(self, name) for name in ("passes", "chunks", "pass_rows", "width")}
+        if self.head is not None:
+            state |= prefixed("head", rows.to_arrays(self.head))
+        return state | prefixed("learner", self.learner.state if self.learner else {})
+
+    @classmethod
+    def restore(cls, settings: Settings, classes: np.ndarray | None, state: State) -> Self:
+        """A trainer that goes on from a copy of `state`."""
+        state = {
+            name: np.asarray(item).item() if np.ndim(item) == 0 else copy.copy(item)
+            for name, item in state.items()
+        }
+        counts = {name: item for name, item in state.items() if "." not in name}
+        trainer = cls(settings, classes, **counts)
+        if head := section(state, "head"):
+            trainer.head = rows.from_arrays(head)
+        if learned := section(state, "learner"):
+            loss = labels.loss_for(settings.loss, classes)
+            trainer.learner = learner_class(settings)(settings, loss, learned)
+        return trainer
