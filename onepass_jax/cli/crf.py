@@ -1,0 +1,149 @@
+"""`onepass crf fit` and `onepass crf tag`."""
+
+import itertools
+import json
+import sys
+import warnings
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from onepass_jax.core.errors import InputError, OnePassWarning
+
+app = typer.Typer(
+    help="Label sequences with a linear-chain conditional random field.",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+)
+
+
+@app.command()
+def fit(
+    train: Annotated[
+        str,
+        Argument(
+            help="A token a line with its label last, and a blank line after each sentence. "
+            "It may be compressed, or - for standard input."
+        ),
+    ],
+    test: Annotated[str | None, Option(metavar="FILE", help="Report scores on this file.")] = None,
+    model: Annotated[Path | None, Option(metavar="FILE", help="Save the model here.")] = None,
+    method: Annotated[str, Option(help="auto, sgd, asgd, or batch (also called lbfgs).")] = "auto",
+    epochs: Annotated[
+        int | None, Option(help="Passes; 1 by default. For batch, a limit on the iterations.")
+    ] = None,
+    templates: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Templates in CRF++'s syntax; by default those of the talks."),
+    ] = None,
+    min_count: Annotated[int, Option(help="Drop attributes that occur less often.")] = 3,
+    c: Annotated[float, Option("--c", "-c", help="The penalty is |w|^2 / 2c.")] = 1.0,
+    eta0: Annotated[float | None, Option(help="SGD's first gain; searched for by default.")] = None,
+    average_start: Annotated[
+        int | None, Option(help="For asgd: average uniformly after this many steps.")
+    ] = None,
+    shuffle: Annotated[bool, Option(help="Take the sentences in random order.")] = True,
+    seed: Annotated[int, Option(help="The seed of that order.")] = 0,
+    engine: Annotated[str, Option(help="auto, numba or jax.")] = "auto",
+    history: Annotated[bool, Option("--history", help="Measure after every epoch.")] = False,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Train on a file in the CoNLL column format."""
+    from onepass_jax import crf
+    from onepass_jax.crf.model import check_labelled
+
+    if model is not None:
+        _check_destination(model, inputs=[train, test, templates])
+    corpus = crf.read_columns(train)
+    held_out = None if test is None else crf.read_columns(test)
+    if held_out is not None and corpus.columns > 1:
+        check_labelled(held_out, corpus.columns - 1)
+    fitted = crf.fit(
+        corpus,
+        templates=templates,
+        min_count=min_count,
+        c=c,
+        method=method,
+        epochs=epochs,
+        shuffle=shuffle,
+        seed=seed,
+        engine=engine,
+        test=held_out if history else None,
+        track_cost=history,
+        eta0=eta0,
+        average_start=average_start,
+    )
+    if model is not None:
+        fitted.save(model)
+    last = fitted.history[-1]
+    result: dict[str, Any] = {
+        "sentences": len(corpus),
+        "tokens": len(corpus.codes),
+        "labels": len(fitted.labels),
+        "parameters": fitted.weights.size,
+        "method": fitted.method,
+        "epochs": last.epoch,
+        "eta0": fitted.eta0,
+        "seconds": last.seconds,
+        "train_cost": last.cost,
+        "train_loss": last.train_loss,
+    }
+    if held_out is not None:
+        evaluation = fitted.evaluate(held_out)
+        result |= {f"test_{name}": value for name, value in evaluation._asdict().items()}
+        if unseen := evaluation.unseen_labels:
+            warnings.warn(
+                f"{test} has {len(unseen)} label(s) not seen in training: {', '.join(unseen[:5])}"
+                f"{', ...' if len(unseen) > 5 else ''}. They count as errors, and their sentences "
+                "are left out of the test cost and loss.",
+                OnePassWarning,
+                stacklevel=1,
+            )
+    if history:
+        result["history"] = [epoch._asdict() for epoch in fitted.history]
+    print(json.dumps(result) if as_json else _as_text(result))
+
+
+@app.command()
+def tag(
+    model: Annotated[Path, Argument(help="A model saved by `onepass crf fit --model`.")],
+    file: Annotated[
+        str, Argument(help="The training columns, with or without the label; - for standard input.")
+    ],
+) -> None:
+    """Print a file with one more column: the most probable labels."""
+    from onepass_jax.crf import CRFModel
+    from onepass_jax.crf.columns import ColumnFile
+
+    fitted, text = CRFModel.load(model), ColumnFile(file)
+    labels = itertools.chain.from_iterable(fitted.predict(text.corpus))
+    sys.stdout.buffer.writelines(text.with_column(labels))  # UTF-8, whatever the locale
+    sys.stdout.buffer.flush()
+
+
+def _check_destination(model: Path, *, inputs: list[str | Path | None]) -> None:
+    """Fail before the training, not after it."""
+    if model.is_dir() or not model.resolve().parent.is_dir():
+        raise InputError(f"Cannot write {model}. Give a file name in a folder that exists.")
+    if model.exists() and any(p and Path(p).exists() and model.samefile(p) for p in inputs):
+        raise InputError(f"{model} is one of the input files. Give --model another name.")
+
+
+def _as_text(result: dict[str, Any]) -> str:
+    lines = []
+    if history := result.get("history"):
+        names = [name for name, value in history[-1].items() if value is not None]
+        rows = [names, *([_spell(epoch[name]) for name in names] for epoch in history)]
+        lines = ["".join(f"{cell:>12}" for cell in row) for row in rows] + [""]
+    for name, value in result.items():
+        if isinstance(value, str | int | float):
+            lines.append(f"{name.replace('_', ' '):<16}{_spell(value)}")
+    return "\n".join(lines)
+
+
+def _spell(value: str | float) -> str:
+    if isinstance(value, str):
+        return value
+    return f"{value:,.4g}" if abs(value) < 1000 else f"{value:,.0f}"

@@ -1,0 +1,5 @@
+"""Linear-chain conditional random fields: training from templates, and inference in JAX."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,210 @@
+"""`fit`: check the arguments, extract the features, train, and keep the history."""
+
+import importlib
+import math
+import numbers
+import os
+import time
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from onepass_jax.core.errors import (
+    DivergenceError,
+    InputError,
+    OnePassWarning,
+    check_choice,
+    check_count,
+)
+from onepass_jax.core.files import PathLike
+from onepass_jax.crf.corpus import Corpus
+from onepass_jax.crf.features import Chains, Features
+from onepass_jax.crf.model import CRFModel, Epoch, Judge, Sentences, cost_and_loss, to_corpus
+from onepass_jax.crf.templates import Template, default_templates, parse_templates
+from onepass_jax.crf.training import Trainer
+from onepass_jax.data.opening import display_name, open_text
+
+_METHODS = ("auto", "sgd", "asgd", "batch", "lbfgs")
+_MOST_LABELS = 2048
+
+
+def fit(
+    sentences: Sentences,
+    *,
+    templates: PathLike | Iterable[str] | None = None,
+    min_count: int = 3,
+    c: float = 1.0,
+    method: str = "auto",
+    epochs: int | None = None,
+    shuffle: bool = True,
+    seed: int = 0,
+    engine: str = "auto",
+    test: Sentences | None = None,
+    track_cost: bool = False,
+    eta0: float | None = None,
+    average_start: int | None = None,
+) -> CRFModel:
+    r"""Train a linear-chain conditional random field, by default in one pass.
+
+    .. math:: \text{cost}(w) = \sum_{i=1}^n -\log P_w(y_i \mid x_i) + \frac{\|w\|^2}{2c}
+
+    Args:
+        sentences: The path of a column file, or a list of sentences. A sentence is a list of
+            tokens, and a token is a tuple of strings with the label last.
+        templates: Feature templates in the syntax of CRF++: a path, or a list of lines. The
+            default is `default_templates`.
+        min_count: How often an attribute must occur to get weights.
+        c: The inverse strength of the penalty; λ = 1/(cn).
+        method: "auto" makes one pass with a gain for each weight, and any further ones by "asgd".
+            "sgd" has the gains η0/(1 + λη0·t). "asgd" has η0/(1 + λη0·t)^0.75, and averages the
+            iterates. "batch", or "lbfgs", is L-BFGS.
+        epochs: The number of passes, by default 1. For "batch" it limits the iterations, which by
+            default go on until the cost has settled.
+        shuffle: Whether each epoch takes the sentences in a new random order.
+        seed: Fixes the orders and the sample of the search.
+        engine: "numba" (which "auto" means) for the CPU kernels, or "jax" for JAX's default device
+            and floating-point type.
+        test: Labelled sentences, whose cost, loss and F1 join the history after each epoch.
+        track_cost: Add the training cost and loss to every line of the history, not only the last.
+        eta0: The first gain η0. By default it is searched for on 1,000 sentences.
+        average_start: "asgd" averages uniformly over the steps after this one; the talks use the
+            number of sentences. By default it averages over all, with weights that grow as t³.
+
+    Raises:
+        InputError: An argument, a file or a template cannot be used.
+        DivergenceError: The gains were far too large.
+
+    Examples:
+        >>> sentences = 5 * [[("the", "B-NP"), ("dog", "I-NP"), ("ran", "B-VP")]]
+        >>> model = fit(sentences, method="asgd", epochs=3, test=sentences)
+        >>> [(record.epoch, record.test_f1) for record in model.history]
+        [(1, 100.0), (2, 100.0), (3, 100.0)]
+    """
+    method = check_choice("method", method, _METHODS).replace("lbfgs", "batch")
+    engine = check_choice("engine", engine, ("auto", "numba", "jax")).replace("auto", "numba")
+    if epochs is not None or method != "batch":
+        epochs = check_count("epochs", 1 if epochs is None else epochs)
+    min_count, seed = check_count("min_count", min_count), check_count("seed", seed, minimum=0)
+    c = _check_positive("c", c)
+    if average_start is not None:
+        average_start = check_count("average_start", average_start, minimum=0)
+        if method != "asgd":
+            raise InputError("average_start is for the method asgd. Choose it, or leave that out.")
+    if eta0 is not None and (method == "batch" or (method, epochs) == ("auto", 1)):
+        raise InputError("eta0 is for epochs of sgd or asgd. Choose one, or leave eta0 out.")
+    corpus = _training_corpus(sentences)
+    if eta0 is not None:
+        eta0 = _check_gain(eta0, limit=c * len(corpus))
+    features, chains = Features.learn(corpus, _templates(templates, corpus.columns - 1), min_count)
+    if not any(known.size for known in features.attributes):
+        _warn(
+            f"No attribute occurs {min_count} times, so the model ignores the tokens. Lower "
+            "min_count, or give more sentences or templates."
+        )
+    judge = None if test is None else Judge(features, to_corpus(test))
+    module = importlib.import_module(f"onepass_jax.crf.{engine}_engine")
+    trainer = Trainer(module, chains, features.shape, c, shuffle, seed, average_start, eta0)
+    recorder = _Recorder(chains, judge, trainer.l2, track_cost=track_cost)
+    weights = getattr(trainer, method)(epochs, recorder.after_epoch)
+    records = recorder.finish(weights)
+    _check_cost(records[-1].cost, idle_cost=len(chains.labels) * math.log(features.shape[1]))
+    return CRFModel(features, weights, method, trainer.l2, trainer.eta0, records)
+
+
+class _Recorder:
+    """Keeps the history, against a clock that stops while it measures."""
+
+    def __init__(self, chains: Chains, judge: Judge | None, l2: float, *, track_cost: bool):
+        self._chains, self._judge, self._l2, self._track_cost = chains, judge, l2, track_cost
+        self._history: list[Epoch] = []
+        self._started = time.perf_counter()
+
+    def after_epoch(self, get_weights: Callable[[], np.ndarray]) -> None:
+        seconds = time.perf_counter() - self._started
+        record = Epoch(len(self._history) + 1, seconds)
+        if self._track_cost:
+            record = self._with_cost(record, get_weights())
+        if self._judge is not None:
+            test = self._judge.evaluate(get_weights(), self._l2)
+            record = record._replace(test_cost=test.cost, test_loss=test.loss, test_f1=test.f1)
+        self._history.append(record)
+        self._started = time.perf_counter() - seconds
+
+    def finish(self, weights: np.ndarray) -> list[Epoch]:
+        """The history, whose last line has the cost."""
+        if not self._history:  # L-BFGS began at the optimum
+            self.after_epoch(lambda: weights)
+        if not self._track_cost:
+            self._history[-1] = self._with_cost(self._history[-1], weights)
+        return self._history
+
+    def _with_cost(self, record: Epoch, weights: np.ndarray) -> Epoch:
+        cost, loss = cost_and_loss(self._chains, weights, self._l2)
+        return record._replace(cost=cost, train_loss=loss)
+
+
+def _warn(message: str, stacklevel: int = 2) -> None:
+    warnings.warn(message, OnePassWarning, stacklevel=stacklevel + 1)
+
+
+def _check_positive(name: str, value: object) -> float:
+    if isinstance(value, numbers.Real) and 1e-100 <= float(value) <= 1e100:
+        return float(value)
+    raise InputError(f"{name} must be a positive, finite number, but is {value!r}.")
+
+
+def _check_gain(value: object, *, limit: float) -> float:
+    gain = _check_positive("eta0", value)
+    if gain >= limit:
+        raise InputError(
+            f"eta0 is {gain:g}, so a step would shrink the weights past zero. Keep it below c "
+            f"times the number of sentences, {limit:g}."
+        )
+    return gain
+
+
+def _check_cost(cost: Any, *, idle_cost: float) -> None:
+    summary = f"The cost is {cost:.4g}, against {idle_cost:.4g} with all weights zero."
+    remedy = "Lower eta0, make more epochs, or use the method batch."
+    if not cost < 10 * idle_cost:
+        raise DivergenceError(f"Training diverged. {summary} {remedy}")
+    if cost > 1.1 * idle_cost:
+        _warn(f"{summary} {remedy}", stacklevel=3)
+
+
+def _training_corpus(sentences: Sentences) -> Corpus:
+    corpus = to_corpus(sentences)
+    corpus = corpus[np.diff(corpus.starts) > 0]
+    if not len(corpus):
+        raise InputError("There is no token to train on. Give at least one sentence.")
+    if corpus.columns < 2:
+        raise InputError(
+            f"{corpus.origin}: a token has one column, but training needs a word and then a label. "
+            "In a file, put a token on each line, and tabs or spaces between its columns."
+        )
+    labels = len(np.unique(corpus.codes[:, -1]))
+    if not 2 <= labels <= _MOST_LABELS:
+        raise InputError(
+            f"{corpus.origin}: the last column takes {labels} distinct value(s), but a CRF needs "
+            f"from 2 to {_MOST_LABELS} labels. Put the label in the last column."
+        )
+    return corpus
+
+
+def _templates(templates: PathLike | Iterable[str] | None, columns: int) -> list[Template]:
+    if isinstance(templates, str) and "%x[" in templates:
+        templates = templates.splitlines()
+    if isinstance(templates, str | os.PathLike):
+        with open_text(templates) as file:
+            return parse_templates(file, columns=columns, source=display_name(templates))
+    if templates is None:
+        templates = default_templates(columns)
+        if columns > 2:
+            _warn(
+                f"Tokens have {columns} columns before the label, and the default templates read "
+                "only the first two. Give templates to use the others.",
+                stacklevel=3,
+            )
+    return parse_templates(templates, columns=columns, source="templates")

@@ -1,0 +1,68 @@
+"""The constants and scalar formulas of the training rules, shared by both engines.
+
+The one-pass rule is a Kalman step with a diagonal covariance. Each weight has a precision p. For a
+score with gradient g, let v be the sum of 1/p over the weights that it adds up, each counted as
+often as the sentence uses it. The size of the error, |g|, stands in for the curvature, which
+vanishes on a confident mistake. Then, for each of those weights,
+
+    p ← p + ½|g|/(1 + |g|v);    w ← w − g/(p·(1 + ¼|g|v)).
+
+The last factor makes the step nearly implicit: no score moves by much more than 4. The constants
+were chosen on held-out fifths of the CoNLL-2000 training file.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from onepass_jax.crf.features import ABSENT, Chains
+
+NEVER = 2**31 - 1
+
+
+class Schedule(NamedTuple):
+    """Gains η0/(1 + λη0·t)^power, and averaging from step `start` on (see `linear/lazy.py`)."""
+
+    eta0: float
+    l2: float
+    power: float = 0.0
+    start: int = NEVER
+    decay: float = 0.0
+
+
+def row_uses(chains: Chains, shape: tuple[int, int]) -> np.ndarray:
+    """How many links reach each row of the weights in one pass; at least 1."""
+    rows, width = shape
+    lengths = np.diff(chains.starts)
+    if chains.shared:
+        pairs = chains.pairs[chains.starts[:-1][lengths > 1] + 1]
+    else:
+        pairs = np.delete(chains.pairs, chains.starts[:-1], axis=0)
+    uses = np.bincount(chains.unary.ravel() - ABSENT, minlength=rows + 1)[1:]
+    per_matrix = np.bincount(pairs[pairs != ABSENT], minlength=rows)
+    first = np.flatnonzero(per_matrix)[:, None]
+    uses[first + np.arange(width)] = per_matrix[first]
+    return np.maximum(uses, 1)
+
+
+def first_precision(uses: np.ndarray, c: float) -> np.ndarray:
+    """A rare attribute has few steps in which to learn, so it starts with a larger variance."""
+    return np.cbrt(uses) / (4 * c)
+
+
+def information(error: Any, variance: Any) -> Any:
+    """What a score with this gradient adds to the precision of its weights."""
+    return 0.5 * abs(error) / (1 + abs(error) * variance)
+
+
+def damped(error: Any, variance: Any) -> Any:
+    """The gradient, shortened where a full step would overshoot."""
+    return error / (1 + 0.25 * abs(error) * variance)
+
+
+def lasting_share(seen: Any, uses: Any) -> Any:
+    """The share of a step that stays in the average, after `seen` of a row's `uses`.
+
+    Each row is averaged on its own clock, with weights that grow as the square of it.
+    """
+    return 1 - (seen / uses) ** 3

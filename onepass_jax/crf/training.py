@@ -1,0 +1,152 @@
+"""The training methods. Each calls `report` with a way to get its weights after every epoch."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, cached_property
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from onepass_jax.core.errors import OnePassWarning
+from onepass_jax.core.progress import progress_bar
+from onepass_jax.crf import kernels, rules
+from onepass_jax.crf.features import Chains
+from onepass_jax.crf.lattice import new_lattice
+from onepass_jax.crf.rules import Schedule
+
+Report = Callable[[Callable[[], np.ndarray]], None]
+
+_CHUNK = 1024  # sentences between two looks at the progress bar and at Ctrl-C
+_SEARCH_SENTENCES = 1000
+_LEAST_GAIN, _MOST_GAIN = 1e-12, 100.0
+_AVERAGING_DECAY = 3.0  # the average weighs step t as t³, which forgets the first, poor iterates
+_LBFGS_TOLERANCE = 1e-5
+_LBFGS_ITERATIONS = 2000
+
+
+@dataclass
+class Trainer:
+    """Minimises the sum of the sentences' losses plus |w|²/(2c)."""
+
+    engine: ModuleType
+    chains: Chains
+    shape: tuple[int, int]
+    c: float
+    shuffle: bool
+    seed: int
+    average_start: int | None
+    eta0: float | None  # set by the search, if it is needed and was not given
+
+    @property
+    def sentences(self) -> int:
+        return len(self.chains.starts) - 1
+
+    @property
+    def l2(self) -> float:
+        return 1 / (self.c * self.sentences)
+
+    @cached_property
+    def _data(self) -> Any:
+        return self.engine.prepare(self.chains)
+
+    def sgd(self, epochs: int, report: Report) -> np.ndarray:
+        schedule = Schedule(self._first_gain(), self.l2, power=1.0)
+        learner = self.engine.Sgd(self._data, np.zeros(self.shape), schedule)
+        return self._run(learner, range(epochs), report)
+
+    def asgd(self, epochs: int, report: Report) -> np.ndarray:
+        return self._averaged(np.zeros(self.shape), range(epochs), report)
+
+    def auto(self, epochs: int, report: Report) -> np.ndarray:
+        uses = rules.row_uses(self.chains, self.shape)
+        precision = np.broadcast_to(rules.first_precision(uses, self.c)[:, None], self.shape)
+        weights = self._run(self.engine.Kalman(self._data, precision, uses), range(1), report)
+        # That rule takes each sentence for news, so later epochs need one that minimises the cost.
+        return weights if epochs == 1 else self._averaged(weights, range(1, epochs), report)
+
+    def batch(self, epochs: int | None, report: Report) -> np.ndarray:
+        from onepass_jax.batch import lbfgs  # SciPy's optimisers are slow to import
+
+        def cost_and_gradient(flat: np.ndarray) -> tuple[float, np.ndarray]:
+            loss, gradient = self.engine.loss_and_gradient(self._data, flat.reshape(self.shape))
+            return loss + flat @ flat / (2 * self.c), gradient.ravel() + flat / self.c
+
+        with progress_bar(epochs, description="L-BFGS", unit=" iterations") as bar:
+
+            def after_iteration(flat: np.ndarray, _: object) -> None:
+                bar.update()
+                report(lambda: flat.reshape(self.shape))
+
+            solution = lbfgs(
+                cost_and_gradient,
+                np.zeros(self.shape).ravel(),
+                max_iterations=epochs or _LBFGS_ITERATIONS,
+                tolerance=_LBFGS_TOLERANCE,
+                callback=after_iteration,
+            )
+        if epochs is None and not solution.converged:
+            warnings.warn(
+                f"L-BFGS had not converged after {_LBFGS_ITERATIONS} iterations. Allow more with "
+                "epochs, or lower c.",
+                OnePassWarning,
+                stacklevel=3,
+            )
+        return solution.params.reshape(self.shape)
+
+    def _averaged(self, init: np.ndarray, epochs: range, report: Report) -> np.ndarray:
+        start, decay = (0, _AVERAGING_DECAY)
+        if self.average_start is not None:
+            start, decay = min(self.average_start, rules.NEVER), 0.0
+        schedule = Schedule(self._first_gain(), self.l2, power=0.75, start=start, decay=decay)
+        return self._run(self.engine.Sgd(self._data, init, schedule), epochs, report)
+
+    def _run(self, learner: Any, epochs: range, report: Report) -> np.ndarray:
+        total = len(epochs) * self.sentences
+        with progress_bar(total, description="training", unit=" sentences") as bar:
+            for epoch in epochs:
+                order = self._permutation(1 + epoch) if self.shuffle else np.arange(self.sentences)
+                for first in range(0, len(order), _CHUNK):
+                    learner.visit(chunk := order[first : first + _CHUNK])
+                    bar.update(len(chunk))
+                report(learner.weights)
+        return learner.weights()
+
+    def _permutation(self, stream: int) -> np.ndarray:
+        return np.random.default_rng([self.seed, stream]).permutation(self.sentences)
+
+    def _first_gain(self) -> float:
+        if self.eta0 is None:
+            sample = self._permutation(0)[:_SEARCH_SENTENCES]
+            idle_cost = np.diff(self.chains.starts)[sample].mean() * np.log(self.shape[1])
+            self.eta0 = search_gain(
+                lambda eta: self._trial(eta, sample), limit=1 / self.l2, idle_cost=idle_cost
+            )
+        return self.eta0
+
+    def _trial(self, eta: float, sample: np.ndarray) -> float:
+        """The cost on a sample, after a pass over it with the constant gain `eta`."""
+        learner = self.engine.Sgd(self._data, np.zeros(self.shape), Schedule(eta, self.l2))
+        learner.visit(sample)
+        weights = learner.weights()
+        loss = kernels.losses(new_lattice(self.chains, self.shape[1]), self.chains, sample, weights)
+        return loss.mean() + self.l2 / 2 * np.vdot(weights, weights)
+
+
+def search_gain(cost: Callable[[float], float], *, limit: float, idle_cost: float) -> float:
+    """Half of the gain with the lowest cost, among 0.1 times the powers of two below `limit`.
+
+    It walks downhill to the first rise. Costs are erratic among gains that do worse than not
+    training at all (`idle_cost`), so it first halves its way out of those.
+    """
+    cost = cache(cost)
+    eta = 0.1
+    while eta >= limit or (eta > _LEAST_GAIN and not cost(eta) < idle_cost):
+        eta /= 2
+    for factor in (2.0, 0.5):
+        while _LEAST_GAIN < eta * factor < min(limit, _MOST_GAIN) and cost(eta * factor) < cost(
+            eta
+        ):
+            eta *= factor
+    return eta / 2
