@@ -10,6 +10,9 @@ from typing import NoReturn
 
 import typer
 
+from onepass_jax.cli import crf
+from onepass_jax.cli.data import data
+from onepass_jax.cli.verify import verify
 from onepass_jax.core.errors import DivergenceError, InputError
 
 app = typer.Typer(
@@ -18,6 +21,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.command()(verify)
+app.command()(data)
+app.add_typer(crf.app, name="crf")
 
 
 @app.callback()

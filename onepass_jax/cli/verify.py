@@ -1,0 +1,152 @@
+"""`onepass verify`: study the standard methods, print their verdicts, and draw the figure."""
+
+import json
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from onepass_jax.core.errors import InputError, check_choice, check_count
+
+if TYPE_CHECKING:
+    from onepass_jax.problems import Problem
+    from onepass_jax.studies import StudyResult
+
+_DEFAULT_PROBLEMS = ("gaussian", "randhie")
+_PROBLEMS = (*_DEFAULT_PROBLEMS, "mean", "heteroscedastic", "logistic", "randhie-poisson")
+
+
+def verify(
+    problem: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help=f"One of {', '.join(_PROBLEMS)}. May be repeated."),
+    ] = None,
+    data: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Draw the rows of this file instead.")
+    ] = None,
+    loss: Annotated[
+        str | None,
+        typer.Option(help="squared, log or poisson.  [default: log for two labels, else squared]"),
+    ] = None,
+    l2: Annotated[float | None, typer.Option(help="The penalty λ.  [default: 0]")] = None,
+    target: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="The column to predict.")
+    ] = None,
+    standardize: Annotated[
+        bool | None,
+        typer.Option(help="Give each column mean 0 and variance 1.  [default: unless sparse]"),
+    ] = None,
+    runs: Annotated[int | None, typer.Option(help="[default: enough for a verdict]")] = None,
+    steps: Annotated[int | None, typer.Option(help="[default: from theory, by method]")] = None,
+    seed: Annotated[int, typer.Option(help="Seed of the draws.")] = 0,
+    out: Annotated[
+        Path, typer.Option(metavar="DIR", help="Folder for the figure and the results.")
+    ] = Path("onepass-verify"),
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Check that the error of each method falls as theory predicts.
+
+    With no options, study a Gaussian regression and the RAND health data. The exit status is 0
+    only if every verdict is a pass.
+    """
+    if data is None and (loss, l2, target, standardize) != (None,) * 4:
+        raise InputError("--loss, --l2, --target and --standardize describe a file. Add --data.")
+    if data is not None and problem:
+        raise InputError("Give --problem or --data, not both.")
+    names = [check_choice("problem", name, _PROBLEMS) for name in problem or _DEFAULT_PROBLEMS]
+    for name, count in (("--runs", runs), ("--steps", steps)):
+        check_count(name, 1 if count is None else count)
+    if not 0 <= seed < 2**32:
+        raise InputError(f"--seed must be from 0 to {2**32 - 1}, but is {seed}.")
+
+    import jax
+
+    from onepass_jax.plots.style import panels, save_figure
+    from onepass_jax.studies import study
+
+    if data is None:
+        problems = dict(_named_problems(names))
+    else:
+        problems = {"data": _file_problem(data, loss, l2 or 0.0, target, standardize)}
+    out.mkdir(parents=True, exist_ok=True)  # before the work, so that a bad folder costs nothing
+    figure, axes = panels(len(problems))
+    results = []
+    for (name, each), ax in zip(problems.items(), axes, strict=True):
+        result = study(each, key=jax.random.key(seed), runs=runs, steps=steps)
+        results.append(result)
+        result.save(out / f"{name}.npz")
+        result.plot(ax)
+        if not as_json:
+            typer.echo(f"{result.summary()}\n")
+    save_figure(figure, out / "verify.png")
+    if as_json:
+        report = {"studies": [_as_dict(r) for r in results], "figure": str(out / "verify.png")}
+        typer.echo(json.dumps(report, allow_nan=False))
+    else:
+        typer.echo(f"Figure: {out / 'verify.png'}")
+    if not all(result.passed for result in results):
+        raise typer.Exit(1)
+
+
+def _named_problems(names: list[str]) -> Iterator[tuple[str, "Problem"]]:
+    import numpy as np
+
+    from onepass_jax import problems
+
+    spectrum = np.geomspace(1, 0.1, 10)
+    slope = np.eye(10)[-1] / np.sqrt(spectrum[-1])
+    makers = {
+        "gaussian": lambda: problems.gaussian_regression(spectrum),
+        "randhie": problems.randhie,
+        "mean": lambda: problems.gaussian_mean(np.ones(10)),
+        "heteroscedastic": lambda: problems.gaussian_regression(
+            spectrum, noise_std=0, noise_slope=slope
+        ),
+        "logistic": lambda: problems.logistic_regression(spectrum),
+        "randhie-poisson": lambda: problems.randhie(loss="poisson"),
+    }
+    return ((name, makers[name]()) for name in names)
+
+
+def _file_problem(
+    path: Path, loss: str | None, l2: float, target: str | None, standardize: bool | None
+) -> "Problem":
+    import numpy as np
+
+    from onepass_jax import data, problems
+
+    x, y = data.read(path, target=target)
+    loss = loss or ("log" if len(np.unique(y)) == 2 else "squared")
+    standardize = isinstance(x, np.ndarray) if standardize is None else standardize
+    name = f"{path.name}{', standardised' * standardize}, {loss} loss"
+    try:
+        return problems.from_data((x, y), loss=loss, l2=l2, standardize=standardize, name=name)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+
+
+def _as_dict(result: "StudyResult") -> dict[str, Any]:
+    def finite(value: float) -> float | None:
+        return value if math.isfinite(value) else None
+
+    methods = [
+        {
+            "method": method.name,
+            "steps": int(method.t[-1]),
+            "measured": finite(method.measured),
+            "stderr": finite(method.stderr),
+            "limit": method.limit,
+            "diverged": method.diverged,
+            "verdict": method.verdict,
+            "reason": method.reason,
+        }
+        for method in result.methods.values()
+    ]
+    return {
+        "problem": result.problem,
+        "runs": result.runs,
+        "efficient_limit": result.efficient_limit,
+        "methods": methods,
+    }

@@ -1,0 +1,28 @@
+"""What a study estimates: a loss on one example, a way to draw examples, and w*, H and G."""
+
+from onepass_jax.problems.datasets import from_data, randhie
+from onepass_jax.problems.densities import (
+    categorical_density,
+    cauchy_density,
+    gamma_density,
+    gaussian_density,
+    multivariate_gaussian_density,
+    poisson_density,
+)
+from onepass_jax.problems.problem import Problem
+from onepass_jax.problems.synthetic import gaussian_mean, gaussian_regression, logistic_regression
+
+__all__ = [
+    "Problem",
+    "categorical_density",
+    "cauchy_density",
+    "from_data",
+    "gamma_density",
+    "gaussian_density",
+    "gaussian_mean",
+    "gaussian_regression",
+    "logistic_regression",
+    "multivariate_gaussian_density",
+    "poisson_density",
+    "randhie",
+]

@@ -1,0 +1,232 @@
+"""A data set as the population: rows are drawn with replacement, so w*, H and G are exact."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.sparse
+from jax.tree_util import Partial
+
+from onepass_jax import data as readers
+from onepass_jax.core.errors import InputError, check_choice
+from onepass_jax.core.losses import ScalarLoss, scalar_loss
+from onepass_jax.core.memory import require_memory
+from onepass_jax.problems.linear_model import linear_loss, linear_structure
+from onepass_jax.problems.optimum import Cost, minimise
+from onepass_jax.problems.population import Truth, hessian_square, truth_of_rows, unflatten
+from onepass_jax.problems.problem import Problem, Structure, checked_params, known_problem
+from onepass_jax.problems.synthetic import fast_key, vector
+from onepass_jax.theory.derivatives import Loss, count_rows, mean_over
+from onepass_jax.transforms.arguments import check_range
+
+# The losses with a Hessian everywhere, which the theory needs.
+SMOOTH_LOSSES = ("squared", "log", "poisson")
+
+
+def from_data(
+    data: Any,
+    *,
+    loss: str | Loss = "squared",
+    l2: float = 0.0,
+    intercept: bool = True,
+    standardize: bool = False,
+    init: Any = None,
+    fisher: Any = None,
+    name: str = "data",
+) -> Problem:
+    r"""Minimise :math:`\lambda |w|^2/2` plus the mean loss on a data set, drawing its rows.
+
+    Rows are drawn with replacement. Shuffled passes would not obey the theory: after one whole
+    pass, nothing random is left.
+
+    Args:
+        data: `(X, y)` for a named loss, with X dense or sparse. For your own loss, any pytree of
+            arrays with an example in each row.
+        loss: `"squared"`, `"log"` or `"poisson"` for a linear model, or `loss(params, example)`.
+            For `"log"`, y has any two values, and the larger is the positive class.
+        l2: λ. A linear model's intercept is not penalised; all of your own parameters are.
+        intercept: Give a linear model an intercept, as its last parameter.
+        standardize: Give each column of a linear model's X mean 0 and variance 1 first.
+        init: w₀. Zeros for a linear model by default; your own loss needs it.
+        fisher: The model's Fisher information, as for `Problem`.
+        name: What tables and plots call the problem.
+
+    Examples:
+        >>> X, y = np.array([[0.0], [1.0], [2.0], [3.0]]), np.array([1.0, 4.0, 4.0, 7.0])
+        >>> from_data((X, y)).optimum.round(6)  # the slope, then the intercept
+        array([1.8, 1.3])
+    """
+    check_range("l2", l2, at_least=0)
+    if callable(loss):
+        if standardize or not intercept:
+            raise InputError("intercept and standardize are for the named losses. Leave them out.")
+        return _own_loss_problem(data, loss, l2, init, fisher=fisher, name=name)
+
+    scalar = scalar_loss(check_choice("loss for a study", loss, SMOOTH_LOSSES))
+    x, y = _inputs_and_targets(data, scalar)
+    if standardize:
+        spread = x.std(axis=0)
+        x = (x - x.mean(axis=0)) / np.where(np.ptp(x, axis=0) > 0, spread, 1)
+    penalty = np.full(x.shape[1], float(l2))
+    if intercept:
+        x, penalty = np.column_stack([x, np.ones(len(x))]), np.append(penalty, 0)
+    start = vector("init", 0.0 if init is None else init, len(penalty))
+    population = _LinearPopulation(x, y, scalar, penalty)
+    truth = population.truth(start)
+    strengths = penalty if l2 else None
+    return known_problem(
+        linear_structure(
+            loss,
+            strengths,
+            hessian_square=lambda middle: population.hessian_square(truth.optimum, middle),
+        ),
+        truth,
+        loss=linear_loss(loss, strengths),
+        sample_block=Partial(_sample_rows, (x, y)),
+        init=start,
+        fisher=truth.hessian if fisher is None and loss == "squared" else fisher,
+        name=name,
+    )
+
+
+def randhie(*, loss: str = "squared") -> Problem:
+    """Doctor visits in the RAND Health Insurance Experiment: 20,190 rows, 9 standardised inputs.
+
+    The data is in the public domain, and comes with the package, by way of Cameron and Trivedi
+    (2005) and statsmodels.
+
+    Args:
+        loss: `"squared"` fits log(1 + visits). `"poisson"` fits the visits, which are so
+            over-dispersed that tr H⁻¹GH⁻¹ is 6.7 times tr H⁻¹.
+
+    Examples:
+        >>> round(float(np.trace(randhie().efficient_limit)), 4)
+        8.4907
+    """
+    check_choice("loss for randhie", loss, ("squared", "poisson"))
+    x, visits = readers.load("randhie")
+    y = np.log1p(visits) if loss == "squared" else visits
+    return from_data((x, y), loss=loss, standardize=True, name=f"RAND health data, {loss} loss")
+
+
+class _LinearPopulation:
+    """The closed forms for a linear model, which spare the compilations of autodiff."""
+
+    def __init__(self, x: np.ndarray, y: np.ndarray, loss: ScalarLoss, l2: np.ndarray) -> None:
+        self.x, self.y, self.loss, self.l2 = x, y, loss, l2
+
+    def truth(self, start: np.ndarray) -> Truth:
+        w = minimise(Cost(self._value, self._gradient, self._hessian), start)
+        gradients = self.loss.slope(self.x @ w, self.y)[:, None] * self.x
+        centred = gradients - gradients.mean(axis=0)
+        return Truth(w, self._hessian(w), centred.T @ centred / len(centred))
+
+    def hessian_square(self, w: np.ndarray, middle: np.ndarray) -> np.ndarray:
+        curvature, penalty = self.loss.curvature(self.x @ w, self.y), np.diag(self.l2)
+        leverage = np.sum((self.x @ middle) * self.x, axis=1)
+        mixed = self._gram(curvature) @ middle @ penalty
+        return self._gram(curvature**2 * leverage) + mixed + mixed.T + penalty @ middle @ penalty
+
+    def _value(self, w: np.ndarray) -> float:
+        return float(np.mean(self.loss.value(self.x @ w, self.y)) + self.l2 @ w**2 / 2)
+
+    def _gradient(self, w: np.ndarray) -> np.ndarray:
+        return self.loss.slope(self.x @ w, self.y) @ self.x / len(self.x) + self.l2 * w
+
+    def _hessian(self, w: np.ndarray) -> np.ndarray:
+        return self._gram(self.loss.curvature(self.x @ w, self.y)) + np.diag(self.l2)
+
+    def _gram(self, weights: np.ndarray) -> np.ndarray:
+        return (self.x.T * weights) @ self.x / len(self.x)
+
+
+def _own_loss_problem(data: Any, loss: Loss, l2: float, init: Any, **arguments: Any) -> Problem:
+    if init is None:
+        raise InputError("Your own loss needs starting parameters. Pass init=.")
+    init, rows = checked_params("init", init), jax.tree.map(np.array, data)
+    count_rows(rows)
+    for path, leaf in jax.tree.leaves_with_path(rows):
+        _check_finite(f"data{jax.tree_util.keystr(path)}", leaf)
+
+    def penalised(params: Any, example: Any) -> jax.Array:
+        squares = sum(jnp.sum(leaf**2) for leaf in jax.tree.leaves(params))
+        return loss(params, example) + l2 * squares / 2
+
+    total, sample_block = penalised if l2 else loss, Partial(_sample_rows, rows)
+    Problem(loss=total, sample_block=sample_block, init=init)  # checks the shapes, at little cost
+    truth = truth_of_rows(total, init, rows)
+    optimum = unflatten(truth.optimum, init)
+    return known_problem(
+        Structure(hessian_square=lambda m: mean_over(hessian_square, total, optimum, rows, m)),
+        truth,
+        loss=total,
+        sample_block=sample_block,
+        init=init,
+        **arguments,
+    )
+
+
+def _inputs_and_targets(data: Any, loss: ScalarLoss) -> tuple[np.ndarray, np.ndarray]:
+    try:
+        x, y = data
+    except (TypeError, ValueError):
+        raise InputError(f"With loss={loss.name!r}, data must be a pair (X, y).") from None
+    if np.ndim(x) != 2 or np.shape(y) != np.shape(x)[:1] or not np.size(y):
+        raise InputError(
+            f"X must have shape (rows, columns) and y (rows,), with at least one row, but they "
+            f"have {np.shape(x)} and {np.shape(y)}."
+        )
+    rows, columns = np.shape(x)
+    require_memory(
+        8 * columns * (4 * rows + 16 * columns),
+        f"A study of {rows:,} rows and {columns:,} columns, with H and G as full matrices,",
+        "Keep fewer columns. op.fit learns from wide data without H.",
+    )
+    x = _check_finite("X", _as_floats("X", x.toarray() if scipy.sparse.issparse(x) else x))
+    if not loss.classifies:
+        y = _check_finite("y", _as_floats("y", y))
+        if loss.name == "poisson" and (y < 0).any():
+            raise InputError(f"Counts cannot be negative, but row {np.argmin(y)} has {y.min()}.")
+        return x, y
+    y = np.asarray(y)
+    y = np.array(y.tolist()) if y.dtype == object else y
+    labels = np.unique(y if y.dtype.kind in "SU" else _check_finite("y", _as_floats("y", y)))
+    if len(labels) != 2:
+        raise InputError(
+            f"A study with the log loss needs two classes, but y has {len(labels)} values. "
+            "Make it one class against the rest, or choose the squared loss."
+        )
+    return x, np.where(y == labels[1], 1.0, -1.0)
+
+
+def _as_floats(name: str, array: Any) -> np.ndarray:
+    try:
+        return np.array(array, np.float64)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} must hold numbers ({error}). Encode text first.") from error
+
+
+def _check_finite(name: str, array: np.ndarray) -> np.ndarray:
+    if array.dtype.kind not in "biuf":
+        raise InputError(f"{name} must hold numbers, not {array.dtype}. Encode text first.")
+    bad_rows = np.flatnonzero(~np.isfinite(array).reshape(len(array), -1).all(axis=1))
+    if len(bad_rows):
+        raise InputError(
+            f"{name} has NaN or infinity in {len(bad_rows):,} of its rows, first in row "
+            f"{bad_rows[0]} (counting from 0). Drop those rows, or fill in the values."
+        )
+    return array
+
+
+def _sample_rows(rows: Any, key: jax.Array, shape: tuple[int, ...]) -> Any:
+    chosen = jax.random.randint(fast_key(key), shape, 0, count_rows(rows), jnp.int32)
+    drawn = range(len(shape))
+    return jax.tree.map(
+        lambda leaf: jnp.moveaxis(
+            jnp.asarray(leaf).at[chosen].get(mode="promise_in_bounds"),
+            tuple(drawn),
+            tuple(axis - len(shape) for axis in drawn),
+        ),
+        rows,
+    )

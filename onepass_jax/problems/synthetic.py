@@ -1,0 +1,198 @@
+"""Means and regressions with Gaussian inputs, whose w*, H and G are known in closed form."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.integrate
+import scipy.special
+from jax.tree_util import Partial
+from numpy.typing import ArrayLike
+
+from onepass_jax.core.errors import InputError
+from onepass_jax.core.matrices import positive_definite
+from onepass_jax.problems.linear_model import linear_loss, linear_structure
+from onepass_jax.problems.population import Truth
+from onepass_jax.problems.problem import Problem, Structure, known_problem
+
+
+def gaussian_mean(
+    mean: ArrayLike = 1.0, *, noise_std: ArrayLike = 1.0, init: ArrayLike = 0.0
+) -> Problem:
+    r"""Estimate the mean of :math:`x \sim N(m, \sigma^2)` with the loss :math:`|w - x|^2/2`.
+
+    H = I and G = diag(σ²). The gain 1/t gives the sample mean.
+
+    Args:
+        mean: m, a number or a vector. The parameters are a vector in either case.
+        noise_std: σ, one number or one for each coordinate.
+        init: w₀.
+
+    Examples:
+        >>> gaussian_mean([1.0, 2.0], noise_std=3.0).efficient_limit
+        array([[9., 0.],
+               [0., 9.]])
+    """
+    size = max(np.size(mean), np.size(noise_std))
+    optimum, std = vector("mean", mean, size), _noise("noise_std", noise_std, size)
+    return known_problem(
+        Structure(quadratic=True, inputs="constant", hessian_square=lambda middle: middle),
+        Truth(optimum, np.eye(size), np.diag(std**2)),
+        loss=_squared_distance,
+        sample_block=Partial(_sample_mean, optimum, std),
+        init=vector("init", init, size),
+        fisher=np.eye(size),
+        name="Gaussian mean",
+    )
+
+
+def gaussian_regression(
+    eigenvalues: ArrayLike,
+    *,
+    noise_std: float = 1.0,
+    noise_slope: ArrayLike | None = None,
+    optimum: ArrayLike = 1.0,
+    init: ArrayLike = 0.0,
+) -> Problem:
+    r"""Least squares, :math:`(w \cdot x - y)^2/2`, with x ~ N(0, Σ) and y = w*·x + noise.
+
+    H = Σ. With Gaussian noise of variance σ² + (v·x)², G = (σ² + v'Σv)Σ + 2Σvv'Σ.
+
+    Args:
+        eigenvalues: The diagonal of Σ. Their number is the dimension.
+        noise_std: σ.
+        noise_slope: v, which makes the noise heteroscedastic, so that G is no multiple of H.
+        optimum: w*.
+        init: w₀.
+
+    Examples:
+        >>> problem = gaussian_regression([1.0, 0.5, 0.1])
+        >>> round(float(np.trace(problem.efficient_limit)), 6)  # σ² tr H⁻¹
+        13.0
+    """
+    h = _input_covariance(eigenvalues)
+    size, std = len(h), _noise("noise_std", noise_std, 1)[0]
+    w = vector("optimum", optimum, size)
+    slope = None if noise_slope is None else vector("noise_slope", noise_slope, size)
+    g = std**2 * h
+    if slope is not None:
+        g = g + (slope @ h @ slope) * h + 2 * np.outer(h @ slope, h @ slope)
+    square = functools.partial(_gaussian_fourth_moment, h)
+    return known_problem(
+        linear_structure(
+            "squared",
+            inputs="gaussian",
+            noise_std=std if slope is None else None,
+            hessian_square=square,
+        ),
+        Truth(w, h, g),
+        loss=linear_loss("squared"),
+        sample_block=Partial(_sample_regression, np.sqrt(np.diag(h)), w, std, slope),
+        init=vector("init", init, size),
+        fisher=h,
+        name="Gaussian regression",
+    )
+
+
+def logistic_regression(
+    eigenvalues: ArrayLike, *, optimum: ArrayLike = 1.0, init: ArrayLike = 0.0
+) -> Problem:
+    r"""The log loss, with x ~ N(0, Σ) and a label of +1 with probability p = 1/(1 + exp(−w*·x)).
+
+    The model is right, so G = H = E[p(1 − p)xx'], which reduces to two integrals in one
+    dimension. The arguments are those of `gaussian_regression`.
+
+    Examples:
+        >>> logistic_regression([2.0], optimum=0.0).hessian.round(6)  # p = ½ everywhere
+        array([[0.5]])
+    """
+    sigma = _input_covariance(eigenvalues)
+    w = vector("optimum", optimum, len(sigma))
+    spread = np.sqrt(w @ sigma @ w)
+
+    def moment(power: int) -> float:
+        def integrand(z: float) -> float:
+            p = scipy.special.expit(spread * z)
+            return z**power * p * (1 - p) * np.exp(-(z**2) / 2) * np.sqrt(2 / np.pi)
+
+        return scipy.integrate.quad(integrand, 0, 40 / max(spread, 4), epsabs=0)[0]
+
+    along = sigma @ w / (spread or 1)
+    h = moment(0) * sigma + (moment(2) - moment(0)) * np.outer(along, along)
+    return known_problem(
+        linear_structure("log"),
+        Truth(w, h, h),
+        loss=linear_loss("log"),
+        sample_block=Partial(_sample_logistic, np.sqrt(np.diag(sigma)), w),
+        init=vector("init", init, len(sigma)),
+        name="logistic regression",
+    )
+
+
+def vector(name: str, value: ArrayLike, size: int) -> np.ndarray:
+    """`size` finite numbers, or one repeated."""
+    array = np.asarray(value, np.float64)
+    if array.shape not in ((), (size,)) or not np.isfinite(array).all():
+        raise InputError(f"{name} must be one finite number or {size} of them, but is {value}.")
+    return np.broadcast_to(array, size).copy()
+
+
+def fast_key(key: jax.Array) -> jax.Array:
+    """A Philox key: it draws twice as fast on a CPU as JAX's default."""
+    return jax.random.wrap_key_data(jax.random.bits(key, (2,), jnp.uint32), impl="philox4x32")
+
+
+def _noise(name: str, std: ArrayLike, size: int) -> np.ndarray:
+    checked = vector(name, std, size)
+    if (checked < 0).any():
+        raise InputError(f"{name} must be at least 0, but is {std}.")
+    return checked
+
+
+def _input_covariance(eigenvalues: ArrayLike) -> np.ndarray:
+    if np.ndim(eigenvalues) > 1:
+        raise InputError("eigenvalues must be a list of numbers. For a matrix, pass eigvalsh(M).")
+    return positive_definite("The Hessian H, with these eigenvalues,", eigenvalues)
+
+
+def _gaussian_fourth_moment(h: np.ndarray, middle: np.ndarray) -> np.ndarray:
+    return 2 * h @ middle @ h + np.trace(h @ middle) * h
+
+
+def _squared_distance(w: jax.Array, x: jax.Array) -> jax.Array:
+    return jnp.sum((w - x) ** 2) / 2
+
+
+def _column(values: Any, shape: tuple[int, ...]) -> jax.Array:
+    return jnp.reshape(jnp.asarray(values), (-1,) + (1,) * len(shape))
+
+
+def _gaussian_inputs(std: Any, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    x = _column(std, shape) * jax.random.normal(key, (len(std), *shape))
+    return jax.lax.optimization_barrier(x)  # or XLA draws x again for each use
+
+
+def _sample_mean(mean: Any, std: Any, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    return _column(mean, shape) + _gaussian_inputs(std, fast_key(key), shape)
+
+
+def _sample_regression(
+    std: Any, w: Any, noise_std: Any, slope: Any, key: jax.Array, shape: tuple[int, ...]
+) -> tuple[jax.Array, jax.Array]:
+    input_key, noise_key = jax.random.split(fast_key(key))
+    x = _gaussian_inputs(std, input_key, shape)
+    if slope is not None:
+        noise_std = jnp.hypot(noise_std, jnp.sum(_column(slope, shape) * x, axis=0))
+    noise = noise_std * jax.random.normal(noise_key, shape)
+    return x, jnp.sum(_column(w, shape) * x, axis=0) + noise
+
+
+def _sample_logistic(
+    std: Any, w: Any, key: jax.Array, shape: tuple[int, ...]
+) -> tuple[jax.Array, jax.Array]:
+    input_key, label_key = jax.random.split(fast_key(key))
+    x = _gaussian_inputs(std, input_key, shape)
+    positive = jax.random.bernoulli(label_key, jax.nn.sigmoid(jnp.sum(_column(w, shape) * x, 0)))
+    return x, jnp.where(positive, 1, -1).astype(x.dtype)

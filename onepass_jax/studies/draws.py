@@ -1,0 +1,92 @@
+"""The examples of a study. Each fixed block of steps and runs is keyed by its position.
+
+So run i sees the same examples whatever the number of runs, the horizon, the tiles or the
+devices, and any part of the stream can be drawn again instead of being stored.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from onepass_jax.core.errors import InputError
+from onepass_jax.problems import Problem
+from onepass_jax.studies.compiling import jitted
+
+# These three fix which examples a key gives. Changing one changes every study's draws.
+RUNS_PER_BLOCK = 128
+_EXAMPLES_PER_BLOCK = 100
+_NUMBERS_PER_RUN = 2**14  # long examples get fewer steps in a block
+
+
+class Segment(NamedTuple):
+    """Steps `first` to `last` (excluded) of a block, whose arrays end in (steps, batch, runs)."""
+
+    block: Any
+    first: int
+    last: int
+
+
+class Draws(NamedTuple):
+    """The examples of one tile: some consecutive blocks of runs."""
+
+    sample_block: Any
+    key: jax.Array
+    block_steps: int
+    batch_size: int
+    run_blocks: np.ndarray
+
+    @classmethod
+    def of(cls, problem: Problem, key: jax.Array, batch_size: int) -> "Draws":
+        examples = min(_EXAMPLES_PER_BLOCK, _NUMBERS_PER_RUN // problem._example_size)
+        block_steps = max(1, examples // batch_size)
+        return cls(problem.sample_block, _threefry(key), block_steps, batch_size, np.arange(1))
+
+    @property
+    def runs(self) -> int:
+        return RUNS_PER_BLOCK * len(self.run_blocks)
+
+    @property
+    def first_run(self) -> int:
+        return RUNS_PER_BLOCK * int(self.run_blocks[0])
+
+    def block(self, index: int) -> Any:
+        shape = self.block_steps, self.batch_size, RUNS_PER_BLOCK
+        return jitted(draw, "shape")(self.sample_block, self.key, self.run_blocks, index, shape)
+
+    def segments(self, stop: int) -> Iterator[Segment]:
+        """Steps 0 to `stop` (excluded), drawn again."""
+        for index, first in enumerate(range(0, stop, self.block_steps)):
+            yield Segment(self.block(index), 0, min(self.block_steps, stop - first))
+
+    def first_examples(self, steps: int) -> Any:
+        """The examples of the first steps, in arrays of shape (examples, ..., runs)."""
+
+        def join(*blocks: Any) -> np.ndarray:
+            stream = np.concatenate(blocks, axis=-3)[..., :steps, :, :]
+            return np.moveaxis(stream.reshape(*stream.shape[:-3], -1, self.runs), -2, 0)
+
+        return jax.tree.map(join, *(segment.block for segment in self.segments(steps)))
+
+
+def draw(sample_block: Any, key: jax.Array, run_blocks: Any, index: Any, shape: Any) -> Any:
+    def one_block(run_block: jax.Array) -> Any:
+        return sample_block(jax.random.fold_in(jax.random.fold_in(key, run_block), index), shape)
+
+    if len(run_blocks) == 1:
+        return one_block(run_blocks[0])
+    blocks = jax.vmap(one_block, out_axes=-2)(run_blocks)
+    return jax.tree.map(lambda leaf: leaf.reshape(*leaf.shape[:-2], -1), blocks)
+
+
+def _threefry(key: Any) -> jax.Array:
+    """A key of the one kind that every sampler in `jax.random` accepts."""
+    try:
+        bits = jax.random.bits(key, (2,), jnp.uint32)
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            f"key must be a single JAX random key, such as jax.random.key(0), but is {key!r}."
+        ) from error
+    return jax.random.wrap_key_data(bits, impl="threefry2x32")

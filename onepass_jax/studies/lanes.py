@@ -1,0 +1,139 @@
+"""A lane carries one method through the draws of a tile: begin, advance, observe.
+
+A lane holds no state of its own, so threads share it. The state that it hands back and forth is
+a pytree of arrays.
+"""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+import jax
+import numpy as np
+from jax.flatten_util import ravel_pytree
+
+from onepass_jax.problems import Problem
+from onepass_jax.problems.population import Truth, flatten
+from onepass_jax.studies import empirical, stepping
+from onepass_jax.studies.compiling import jitted
+from onepass_jax.studies.draws import Draws, Segment
+from onepass_jax.studies.stepping import Build, Objective
+from onepass_jax.theory.derivatives import as_partial
+
+# What is recorded of a tile at one step: arrays of shape (runs, d).
+Observation = dict[str, np.ndarray]
+
+
+@dataclasses.dataclass(frozen=True)
+class Tile:
+    """What the lanes of some runs work on, all on one device."""
+
+    draws: Draws
+    objective: Objective
+
+
+class Lane(Protocol):
+    @property
+    def first_step(self) -> int:
+        """The steps that `begin` consumes."""
+
+    @property
+    def record_steps(self) -> tuple[int, ...]:
+        """After which steps to observe, in order. The last is the horizon."""
+
+    def begin(self, tile: Tile) -> Any: ...
+
+    def advance(self, tile: Tile, state: Any, segment: Segment) -> Any: ...
+
+    def observe(self, tile: Tile, state: Any, step: int) -> Observation: ...
+
+    def lower(self, tile: Tile) -> tuple[Any, Any]:
+        """The shapes of the state, and `advance` lowered."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class TransformLane:
+    problem: Problem
+    truth: Truth
+    record_steps: tuple[int, ...]
+    first_step: int
+    build: Build
+    settings: Mapping[str, float]
+
+    def begin(self, tile: Tile) -> Any:
+        start = self._warm_start(tile) if self.first_step else None
+        return jitted(stepping.begin, "build")(*self._begin_arguments(tile, start))
+
+    def advance(self, tile: Tile, state: Any, segment: Segment) -> Any:
+        advance = jitted(stepping.advance, "build")
+        return advance(self.build, self.settings, tile.objective, state, *segment)
+
+    def observe(self, tile: Tile, state: Any, step: int) -> Observation:
+        observe = jitted(stepping.observe, "build", "runs")
+        seen = observe(self.build, self.settings, state, tile.draws.runs)
+        return {name: np.asarray(array).T for name, array in seen.items()}
+
+    def lower(self, tile: Tile) -> tuple[Any, Any]:
+        start = np.zeros((self.problem.size, tile.draws.runs)) if self.first_step else None
+        arguments = self._begin_arguments(tile, start)
+        state = jitted(stepping.begin, "build").eval_shape(*arguments)
+        advance = jitted(stepping.advance, "build")
+        return state, advance.lower(*arguments[:3], state, arguments[4], 0, 0)
+
+    def _begin_arguments(self, tile: Tile, start: Any) -> tuple[Any, ...]:
+        ids = tile.draws.first_run + np.arange(tile.draws.runs, dtype=np.int32)
+        return self.build, self.settings, tile.objective, start, tile.draws.block(0), ids
+
+    def _warm_start(self, tile: Tile) -> Any:
+        if self.problem.first_guess is not None:
+            examples = tile.draws.first_examples(self.first_step)
+            return jitted(_guess_each_run)(as_partial(self.problem.first_guess), examples)
+        # A ridge worth less than one example, as so few of them need not have an optimum.
+        ridge = np.linalg.eigvalsh(self.truth.hessian)[0], flatten(self.problem.init)
+        quadratic = self.problem._structure.quadratic
+        return empirical.batch_optimum(
+            tile.objective,
+            self.truth,
+            tile.draws,
+            self.first_step,
+            quadratic=quadratic,
+            ridge=ridge,
+        ).T
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class BatchLane:
+    """The sums at w* ride along with the other methods. They are all that least squares needs."""
+
+    problem: Problem
+    truth: Truth
+    record_steps: tuple[int, ...]
+    first_step: int = 0
+
+    def begin(self, tile: Tile) -> Any:
+        return empirical.Sums.zeros(tile.draws.runs, self.problem.size)
+
+    def advance(self, tile: Tile, state: Any, segment: Segment) -> Any:
+        return jitted(empirical.add_segment)(tile.objective, state, self._optima(tile), *segment)
+
+    def observe(self, tile: Tile, state: Any, step: int) -> Observation:
+        quadratic = self.problem._structure.quadratic
+        optima = empirical.batch_optimum(
+            tile.objective, self.truth, tile.draws, step, sums=state, quadratic=quadratic
+        )
+        return {"estimate": optima}
+
+    def lower(self, tile: Tile) -> tuple[Any, Any]:
+        state = self.begin(tile)
+        arguments = tile.objective, state, self._optima(tile), tile.draws.block(0), 0, 0
+        return state, jitted(empirical.add_segment).lower(*arguments)
+
+    def _optima(self, tile: Tile) -> np.ndarray:
+        return np.tile(self.truth.optimum, (tile.draws.runs, 1))
+
+
+def _guess_each_run(first_guess: Any, examples: Any) -> jax.Array:
+    def guess(own: Any) -> jax.Array:
+        return ravel_pytree(first_guess(own))[0]
+
+    return jax.vmap(guess, in_axes=-1, out_axes=-1)(examples)

@@ -1,0 +1,156 @@
+"""A method: an optax transform, together with what theory predicts for it."""
+
+import dataclasses
+import itertools
+import numbers
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal
+
+import numpy as np
+import optax
+from numpy.typing import ArrayLike
+
+from onepass_jax import theory
+from onepass_jax.core.errors import InputError
+from onepass_jax.problems import Problem
+from onepass_jax.transforms import optimizers
+
+Limit = Literal["efficient"] | ArrayLike | Callable[[Problem], ArrayLike | None] | None
+ExactCurve = Callable[[Problem, np.ndarray, int], theory.Curve | None]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Method:
+    r"""An optax transform with a claim for a study to judge: that its covariance tends to S/t.
+
+    Attributes:
+        transform: Any optax transform.
+        limit: The claim. `"efficient"` is S = H⁻¹GH⁻¹. Otherwise give the matrix S, or just its
+            trace, or a function from the problem to either. With None there is no verdict.
+        estimate: `estimate(state, params)` reads out what to measure. The default is the average
+            if the transform keeps one, else the iterate.
+        steps: This method's own horizon, in place of the study's.
+        warm_start: Begin at a rough fit to this many first examples, not at the problem's `init`.
+            They count towards t, while the transform's own counter starts after them.
+        exact: `exact(problem, steps, batch_size)` gives the `theory.Curve` that the runs must
+            follow, or None. `Method.sgd` and `Method.asgd` fill it in.
+
+    Examples:
+        >>> import jax, onepass_jax as op
+        >>> method = Method(op.sgd(op.gains.inverse_time()), limit="efficient", steps=400)
+        >>> op.study(op.problems.gaussian_mean(), {"1/t": method}, key=jax.random.key(0)).passed
+        True
+    """
+
+    transform: optax.GradientTransformation
+    _: dataclasses.KW_ONLY
+    limit: Limit = None
+    estimate: Callable[[Any, Any], Any] | None = None
+    steps: int | None = None
+    warm_start: int = 0
+    exact: ExactCurve | None = None
+
+    def __post_init__(self) -> None:
+        if not (hasattr(self.transform, "init") and hasattr(self.transform, "update")):
+            raise InputError(
+                f"A method must be an optax transform, but is {self.transform!r}. "
+                "If it is a factory, call it first: optax.adam(1e-3), not optax.adam."
+            )
+
+    @classmethod
+    def sgd(
+        cls,
+        learning_rate: optax.ScalarOrSchedule,
+        *,
+        matrix: ArrayLike | None = None,
+        limit: Limit = None,
+        steps: int | None = None,
+    ) -> "Method":
+        """`op.sgd`, held against the exact curve on the problems that have one."""
+        options: dict[str, Any] = {"learning_rate": learning_rate, "matrix": matrix}
+        return cls(optimizers.sgd(**options), limit=limit, steps=steps, exact=exact_sgd(**options))
+
+    @classmethod
+    def asgd(
+        cls,
+        learning_rate: optax.ScalarOrSchedule,
+        *,
+        start: int = 0,
+        decay: float = 0.0,
+        matrix: ArrayLike | None = None,
+        limit: Limit = None,
+        steps: int | None = None,
+    ) -> "Method":
+        """`op.asgd`, held against the exact curve on the problems that have one."""
+        options: dict[str, Any] = {"learning_rate": learning_rate, "matrix": matrix}
+        options |= {"start": start, "decay": decay}
+        return cls(optimizers.asgd(**options), limit=limit, steps=steps, exact=exact_sgd(**options))
+
+
+def exact_sgd(**options: Any) -> ExactCurve:
+    """The exact curve of SGD with these arguments of `theory.sgd_curve`, where it holds."""
+
+    def exact(problem: Problem, steps: np.ndarray, batch_size: int) -> theory.Curve | None:
+        if problem._structure.inputs is None:
+            return None
+        return theory.sgd_curve(
+            problem.hessian,
+            problem.gradient_covariance,
+            problem.init - problem.optimum,
+            steps=steps,
+            batch_size=batch_size,
+            random_inputs=problem._structure.inputs == "gaussian",
+            **options,
+        )
+
+    return exact
+
+
+def as_method(method: Any) -> Method:
+    return method if isinstance(method, Method) else Method(method)
+
+
+@dataclasses.dataclass(frozen=True)
+class Sweep:
+    """What `sweep` returns: a factory of methods, and each setting of its hyperparameters."""
+
+    factory: Callable[..., Any]
+    settings: tuple[Mapping[str, float], ...]
+
+
+def sweep(factory: Callable[..., Any], /, **values: Iterable[float]) -> Sweep:
+    """A method for each combination of some numeric hyperparameters, all in one compilation.
+
+    Give it to `study` in place of a transform. The results are named as in
+    `"asgd[learning_rate=0.1]"`, and each hyperparameter is a column of `to_pandas()`.
+
+    Args:
+        factory: Takes the hyperparameters by name, and returns a transform or a `Method`. It is
+            also called with traced numbers, so it must not branch on them; a `limit` that needs
+            their values goes in a function of the problem.
+        **values: The values of each hyperparameter.
+
+    Examples:
+        >>> import jax, onepass_jax as op
+        >>> methods = {"asgd": sweep(op.asgd, learning_rate=[0.1, 0.3])}
+        >>> list(op.study(op.problems.gaussian_mean(), methods, steps=50, key=jax.random.key(0)))
+        ['asgd[learning_rate=0.1]', 'asgd[learning_rate=0.3]']
+    """
+    if not values:
+        raise InputError("sweep needs a hyperparameter, as in sweep(op.asgd, learning_rate=[0.1]).")
+    grid = {name: _numbers(name, column) for name, column in values.items()}
+    combinations = itertools.product(*grid.values())
+    return Sweep(factory, tuple(dict(zip(grid, row, strict=True)) for row in combinations))
+
+
+def _numbers(name: str, column: Any) -> list[float]:
+    # Through one array, so that [0, 0.5] is all floats and compiles once.
+    array = np.asarray(list(column) if isinstance(column, Iterable) else [column])
+    found = array.tolist()
+    is_numeric = array.ndim == 1 and all(isinstance(x, numbers.Real) for x in found)
+    if not (found and is_numeric and np.isfinite(array).all() and len(set(found)) == len(found)):
+        raise InputError(
+            f"sweep needs a list of different, finite numbers for {name}, but got {column!r}. "
+            "For anything else, give the study one method for each value."
+        )
+    return found
