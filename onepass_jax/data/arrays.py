@@ -31,12 +31,14 @@ from onepass_jax.data.columns import Column, Layout, arrange, unnamed
 from onepass_jax.data.opening import Source, open_binary
 from onepass_jax.data.schema import Schema
 
+MAX_COLUMNS = 1_000_000
+
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _FEATURE_KEYS = ("x", "data", "features", "images", "x_train", "arr_0")
 _TARGET_KEYS = ("y", "target", "targets", "labels", "label", "y_train", "arr_1")
 _DAMAGE = (
-    *(EOFError, KeyError, OverflowError, RuntimeError, SyntaxError, TypeError, ValueError),
-    *(struct.error, tokenize.TokenError, zipfile.BadZipFile, zlib.error),
+    *(EOFError, KeyError, OSError, OverflowError, RuntimeError, SyntaxError, TypeError),
+    *(ValueError, struct.error, tokenize.TokenError, zipfile.BadZipFile, zlib.error),
 )
 
 
@@ -66,6 +68,11 @@ class ArrayReader(Reader):
         if source.seekable and not self._member and self._held is None:
             self.parts = -(-self.rows // self._step)
         if self._labels is None and len(self._header.shape) <= 2 and not sp.issparse(self._held):
+            if width > MAX_COLUMNS:
+                raise InputError(
+                    f"{source.name} has {width:,} columns, and the limit is {MAX_COLUMNS:,} where "
+                    "one is the target. Save the labels apart, as y in an .npz file."
+                )
             columns = [Column(unnamed(position)) for position in range(width)]
             self.schema, self._layout = arrange(source.name, columns, options, schema)
         else:

@@ -109,7 +109,7 @@ class _Finder:
 
 def _default_target(names: list[str], candidates: list[int]) -> int | None:
     obvious = [position for position in candidates if loosely(names[position]) in _TARGET_NAMES]
-    return (obvious or candidates or [None])[-1]
+    return max(obvious or candidates, default=None)
 
 
 def _new_schema(

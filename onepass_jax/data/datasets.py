@@ -129,7 +129,7 @@ def _download(download: Download, name: str) -> Path:
             path=_cache() / name,
             progressbar=sys.stderr.isatty() or "ipykernel" in sys.modules,
         )
-    except (ValueError, *ftplib.all_errors) as error:  # which include every OSError
+    except (EOFError, OSError, ValueError, ftplib.Error) as error:
         raise InputError(
             f"Cannot download {download.url} ({error}). Try again, or put a copy of "
             f"{download.file} in the folder {name} under the folder named by ONEPASS_DATA."

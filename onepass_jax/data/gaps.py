@@ -76,7 +76,7 @@ def handle_missing(parsed: Parsed, policy: str, schema: Schema) -> tuple[Block, 
     gaps = {name: _nulls(words) for name, words in block.words.items() if words.null_count}
     if isinstance(block.numbers, np.ndarray) and block.numbers.dtype.kind == "f":
         absent = np.isnan(block.numbers)
-        for at in np.flatnonzero(absent.any(axis=0)):
+        for at in np.flatnonzero(absent.any(axis=0)).tolist():
             gaps[schema.numeric[at] if schema.numeric else unnamed(at)] = absent[:, at]
     no_target = np.zeros(block.rows, bool) if block.target is None else _nulls(block.target)
     if no_target.any():

@@ -8,9 +8,11 @@ from typing import Any
 
 import numba
 import numpy as np
-from numba import uint64
 
 OK, BAD_LABEL, BAD_PAIR, BAD_VALUE, LARGE_INDEX = range(5)
+
+int64: Any = np.int64
+uint64: Any = np.uint64
 
 _EXACT, _INEXACT, _NOT_A_NUMBER = range(3)
 _POWERS_OF_TEN = np.array([float(10**power) for power in range(23)])
@@ -52,11 +54,11 @@ def _number(text: np.ndarray, at: int) -> tuple[float, int, int]:
     if negative or text[at] == _PLUS:
         at += _ONE
     mantissa, end = _digits(text, at, uint64(0))
-    count, power = np.int64(end - at), 0
+    count, power = int64(end - at), 0
     if text[end] == _DOT:
         at = end + _ONE
         mantissa, end = _digits(text, at, mantissa)
-        power = -np.int64(end - at)
+        power = -int64(end - at)
         count -= power
     kind = _EXACT if count <= 19 and mantissa <= uint64(2**53) else _INEXACT
     if text[end] | 32 == _E:
@@ -65,10 +67,10 @@ def _number(text: np.ndarray, at: int) -> tuple[float, int, int]:
         if text[at] == _MINUS or text[at] == _PLUS:
             at += _ONE
         exponent, end = _digits(text, at, uint64(0))
-        power += sign * np.int64(exponent) if end - at < _TEN else 1000
+        power += sign * int64(exponent) if end - at < _TEN else 1000
         if end == at:
             count = 0
-    value = np.float64(np.int64(mantissa))
+    value = np.float64(int64(mantissa))
     if count == 0:
         kind = _NOT_A_NUMBER
     elif -22 <= power <= 0:
@@ -129,7 +131,7 @@ def scan(
             if text[end] == _COLON or _is_qid(text, at):
                 value, end = np.nan, at
             elif kind == _NOT_A_NUMBER or not (_is_blank(text[end]) or _ends_line(text[end])):
-                return BAD_LABEL, np.int64(at), 0, 0, 0, False
+                return BAD_LABEL, int64(at), 0, 0, 0, False
             elif kind == _INEXACT:
                 inexact[deferred, 0], inexact[deferred, 1], inexact[deferred, 2] = at, end, slot
                 deferred += 1
@@ -142,23 +144,23 @@ def scan(
                     if _ends_line(text[at]):
                         break
                     if not _is_qid(text, at):
-                        return BAD_PAIR, np.int64(at), 0, 0, 0, False
+                        return BAD_PAIR, int64(at), 0, 0, 0, False
                     while not (_is_blank(text[at]) or _ends_line(text[at])):
                         at += _ONE
                     continue
                 if index > uint64(max_index) or colon - at > uint64(19):
-                    return LARGE_INDEX, np.int64(at), 0, 0, 0, False
+                    return LARGE_INDEX, int64(at), 0, 0, 0, False
                 value, end, kind = _number(text, colon + _ONE)
                 if kind == _NOT_A_NUMBER or not (_is_blank(text[end]) or _ends_line(text[end])):
-                    return BAD_VALUE, np.int64(at), 0, 0, 0, False
+                    return BAD_VALUE, int64(at), 0, 0, 0, False
                 if kind == _INEXACT:
                     inexact[deferred, 0], inexact[deferred, 1] = colon + _ONE, end
                     inexact[deferred, 2] = entries
                     deferred += 1
                 indices[entries], numbers[entries] = index, value
                 entries += _ONE
-                rising &= np.int64(index) > previous
-                at, previous = end, np.int64(index)
+                rising &= int64(index) > previous
+                at, previous = end, int64(index)
                 highest = max(highest, previous)
             rows += 1
             indptr[rows] = entries

@@ -32,10 +32,13 @@ _CONTROL_CHARACTERS = re.compile("[\x00-\x08\x0e-\x19\x1c-\x1e]")
 # Bytes that are not UTF-8 are Windows-1252. Unlike a guess from the first lines, this also holds
 # for a long file whose first accent comes late.
 TEXT_ERRORS = "onepass_jax.windows-1252"
-codecs.register_error(
-    TEXT_ERRORS,
-    lambda bad: (bad.object[bad.start : bad.end].decode("cp1252", "replace"), bad.end),  # type: ignore[attr-defined]
-)
+
+
+def _as_windows_1252(error: Any) -> tuple[str, int]:
+    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
+
+
+codecs.register_error(TEXT_ERRORS, _as_windows_1252)
 
 
 def display_name(path: PathLike) -> str:
@@ -100,8 +103,7 @@ class Source:
                 if re.match(magic, content.head):
                     content = _Lookahead(decompress(io.BufferedReader(content)), self.name)
                     break
-            self._content, self.head = content, content.head
-            self.stream = io.BufferedReader(content)
+            self.head, self.stream = content.head, io.BufferedReader(content)
             self.seekable = self.size is not None and content is self._stored
             self.close = stack.pop_all().close
 
@@ -124,7 +126,9 @@ class Source:
         """How far `stream` has come through the file, if that is known."""
         if not (self.size and self._stored.position):
             return None
-        delivered = 1 if self.seekable else min(1, self._content.position / len(self.head))
+        if self.seekable:
+            return self.stream.tell() / self.size
+        delivered = min(1, self.stream.tell() / len(self.head))
         return self._stored.position / self.size * delivered
 
     @property

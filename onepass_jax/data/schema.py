@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,7 +20,7 @@ _ANY_CASE = frozenset(("yes", "no", "true", "false"))
 
 
 def _key(word: str) -> str:
-    return word.lower() if word.lower() in _ANY_CASE else word
+    return word.lower() if word.lower() in _ANY_CASE else unicodedata.normalize("NFC", word)
 
 
 @dataclasses.dataclass
@@ -147,7 +148,7 @@ class Schema:
             X = self._with_indicators(X, block, unseen)
         return self.scaled(X), self.targets(block)
 
-    def targets(self, block: Block) -> np.ndarray | None:
+    def targets(self, block: Block) -> Any:
         if block.target is None or isinstance(block.target, np.ndarray):
             return block.target
         coded, spellings = block.target.dictionary_encode(), self.labels or {}

@@ -1,29 +1,17 @@
 """A file of any format and size as chunks of features and targets."""
 
-import collections
-import contextlib
-import copy
 import dataclasses
-import functools
 import math
-import warnings
-from collections.abc import Generator, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
-from onepass_jax.core.errors import InputError, OnePassWarning, check_count
+from onepass_jax.core.errors import InputError, check_count
 from onepass_jax.core.files import PathLike
-from onepass_jax.data import pipeline
-from onepass_jax.data.blocks import Block, Options, Task, join
-from onepass_jax.data.formats import open_reader
-from onepass_jax.data.gaps import Tally, handle_missing
-from onepass_jax.data.opening import Source
+from onepass_jax.data.blocks import Options
+from onepass_jax.data.passes import Passes
 from onepass_jax.data.schema import Schema
-
-_CHUNKS_IN_MEMORY = 8
-_PIECES_IN_CHUNK = 64
-_MAX_PIECE_BYTES = 2**19
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,12 +35,6 @@ class Dataset:
 
     def __iter__(self) -> Iterator[Any]:
         return iter((self.X, self.y))
-
-
-class _Piece(NamedTuple):
-    block: Block
-    tally: Tally
-    fraction_read: float | None
 
 
 class Stream:
@@ -111,216 +93,34 @@ class Stream:
         ignore, categorical = (
             [x] if isinstance(x, str | int) else x for x in (ignore, categorical)
         )
-        self._options = Options(
+        options = Options(
             target, format, header, ignore, categorical, missing, scale, index_base, labelled
         )
-        self._memory = int(memory * 2**20)
-        self._chunk_bytes = max(1, self._memory // _CHUNKS_IN_MEMORY)
-        piece_bytes = min(max(self._chunk_bytes // _PIECES_IN_CHUNK, 256), _MAX_PIECE_BYTES)
-        source = Source(path)
-        try:
-            self._reader = open_reader(source, self._options, copy.deepcopy(schema), piece_bytes)
-        except BaseException:
-            source.close()
-            raise
-        self._path, self._size, self.name = path, source.size, source.name
-        self._pipe = source if source.size is None else None
-        if self._pipe is None:
-            source.close()  # each pass opens the file anew
-
-        self._schema, self._is_training = self._reader.schema, schema is None
-        if self._is_training:
-            self._schema.scale = scale
-        if self._schema.index_base is None:
-            self._schema.index_base = index_base
-        self._survey: _Survey | None = None
-        self._begun: tuple[collections.deque[_Piece], Iterator[_Piece]] | None = None
-        self._warned = False
+        self._passes = Passes(path, options, schema, memory)
 
     @property
     def schema(self) -> Schema:
-        """How the columns become features. It is complete after one pass."""
-        self.survey()
-        return self._schema
+        """How the columns become features. For a large file it is complete after one pass."""
+        self._passes.survey()
+        return self._passes.schema
 
     def __iter__(self) -> Iterator[tuple[Any, Any]]:
-        return self.chunks(None)
+        return self._passes.chunks(None)
 
-    def survey(self, *, limit: float | None = None) -> "_Survey":
-        """Read up to `limit` bytes, by default `memory`, and settle the schema on them.
+    def shuffled(self, seed: int) -> Iterator[tuple[Any, Any]]:
+        """One pass, shuffled as far as the format allows.
 
-        If the file is larger and its format allows, a sample from all over it is used instead.
+        The order depends on nothing but the file, `memory` and `seed`.
         """
-        if self._survey is not None:
-            return self._survey
-        limit, parts = limit or self._memory, self._reader.parts
-        sample: Sequence[_Piece] = ()
-        fits = False
-        if not parts or (self._size or 0) <= limit:
-            pieces = self._pieces(None)
-            sample, fits = _take(pieces, limit)
-            self._begun = sample, pieces
-        rows: float | None = self._reader.rows
-        if not fits and parts:
-            self._begun, sample = None, ()
-            order = pipeline.spread_order(parts, np.random.default_rng(0))
-            with contextlib.closing(self._pieces(order)) as pieces:
-                sample, _ = _take(pieces, self._chunk_bytes if self._reader.small_parts else limit)
-        tally = _total(sample)
-        tally.require_rows(self.name)
-        if fits:
-            rows = tally.kept
-        elif rows is not None:
-            rows *= tally.kept / (tally.kept + tally.dropped)
-        elif fraction := len(sample) / parts if parts else sample[-1].fraction_read:
-            rows = tally.kept / fraction
-
-        blocks = [piece.block for piece in sample if piece.block.rows]
-        if self._is_training:
-            self._schema.settle(blocks, self.name)
-            _warn_of_identifiers(self._schema, tally.kept, self.name)
-        self._schema.settle_index_base(blocks)
-        targets = None
-        if self._options.labelled and not fits:
-            targets = np.unique(
-                np.concatenate([np.unique(self._schema.targets(b)) for b in blocks])
-            )
-        self._survey = _Survey(fits, None if rows is None else round(rows), targets)
-        return self._survey
-
-    def read(self) -> Dataset:
-        """The whole file at once, whatever its size."""
-        self.survey(limit=math.inf)
-        pieces = list(self._all_pieces(None))
-        tally, block = _total(pieces), self._joined(pieces)
-        del pieces
-        X, y = self._schema.encode(block, tally.unseen)
-        self._finish(tally)
-        return Dataset(X, y, self._schema)
-
-    def chunks(self, rng: np.random.Generator | None) -> Iterator[tuple[Any, Any]]:
-        """One pass, shuffled as far as the format allows if given `rng`.
-
-        The order depends only on the file, `memory` and the state of `rng`.
-        """
-        self.survey()
-        tally, check = Tally(), pipeline.OrderCheck()
-        with contextlib.closing(pipeline.prefetched(self._chunks(rng, tally))) as chunks:
-            for X, y in chunks:
-                if rng is not None and y is not None:
-                    check.add(y)
-                yield X, y
-        if check.looks_ordered and not self._warned:
-            warnings.warn(self.order_advice(), OnePassWarning, stacklevel=2)
-        self._finish(tally)
-
-    def order_advice(self) -> str:
-        """What to do about a file that cannot be shuffled well enough."""
-        remedy = "Save it as an uncompressed file, which can be read in any order; or shuffle"
-        return (
-            f"{self.name} looks sorted by its labels, and {self._memory / 2**20:g} MiB are too few "
-            f"to shuffle it, which harms a fit. {'Shuffle' if self._reader.parts else remedy} its "
-            "rows first (with shuf, say); or raise the option memory."
-        )
-
-    def _chunks(
-        self, rng: np.random.Generator | None, tally: Tally
-    ) -> Generator[tuple[Any, Any], None, None]:
-        parts, order = self._reader.parts, None
-        if rng is not None and parts and not self.survey().fits:
-            order = pipeline.spread_order(parts, rng)
-        needs_buffer = rng is not None and (order is None or not self._reader.small_parts)
-        for batch in pipeline.batches(
-            self._all_pieces(order),
-            lambda piece: piece.block.nbytes,
-            size=self._memory if needs_buffer and self.survey().fits else self._chunk_bytes,
-            buffer=self._memory if needs_buffer else 0,
-            rng=rng if needs_buffer else None,
-        ):
-            tally.add(_total(batch))
-            block = self._joined(batch)
-            batch.clear()
-            if block.rows:
-                X, y = self._schema.encode(block, tally.unseen)
-                if rng is not None:
-                    shuffled = rng.permutation(block.rows)
-                    X, y = X[shuffled], None if y is None else y[shuffled]
-                del block
-                yield X, y
-
-    def _joined(self, pieces: Sequence[_Piece]) -> Block:
-        block = join([piece.block for piece in pieces])
-        if self._is_training:
-            self._schema.grow([block], self.name)
-        return block
-
-    def _finish(self, tally: Tally) -> None:
-        tally.require_rows(self.name)
-        if not self._warned:
-            self._warned = True
-            tally.warn(self.name)
-
-    def _all_pieces(self, order: np.ndarray | None) -> Iterator[_Piece]:
-        """One pass, which in the file's own order takes up what the survey has read."""
-        if order is None and self._begun is not None:
-            (held, rest), self._begun = self._begun, None
-            while held:
-                yield held.popleft()
-            yield from rest
-        else:
-            yield from self._pieces(order)
-
-    def _pieces(self, order: np.ndarray | None) -> Generator[_Piece, None, None]:
-        if self._size is None and self._pipe is None:
-            raise InputError(
-                f"{self.name} can be read only once. For more passes, save it to a file."
-            )
-        source, self._pipe = self._pipe or Source(self._path), None
-
-        def complete(task: Task, fraction_read: float | None) -> _Piece:
-            block, tally = handle_missing(task(), self._options.missing, self._schema)
-            return _Piece(block, tally, fraction_read)
-
-        with contextlib.closing(source):
-            yield from pipeline.run_in_order(
-                functools.partial(complete, task, source.fraction_read)
-                for task in self._reader.tasks(source, order)
-            )
+        rng = np.random.default_rng([seed, 0])
+        for X, y in self._passes.chunks(np.random.default_rng([seed, 1])):
+            order = rng.permutation(X.shape[0])
+            yield X[order], None if y is None else y[order]
 
 
-class _Survey(NamedTuple):
-    fits: bool  # in `memory`
-    rows: int | None  # exact if it fits, else an estimate; None for a pipe
-    targets: np.ndarray | None  # the distinct ones in the sample of a file that does not fit
-
-
-def _take(pieces: Iterator[_Piece], limit: float) -> tuple[collections.deque[_Piece], bool]:
-    """Pieces up to the first that passes `limit` bytes, and whether they are all there are."""
-    taken: collections.deque[_Piece] = collections.deque()
-    for piece in pieces:
-        taken.append(piece)
-        limit -= piece.block.nbytes
-        if limit < 0:
-            return taken, False
-    return taken, True
-
-
-def _total(pieces: Sequence[_Piece]) -> Tally:
-    total = Tally()
-    for piece in pieces:
-        total.add(piece.tally)
-    return total
-
-
-def _warn_of_identifiers(schema: Schema, rows: int, name: str) -> None:
-    for column, known in schema.categories.items():
-        if len(known) > max(50, rows / 2):
-            warnings.warn(
-                f"{name}: the text column {column!r} has {len(known):,} categories in {rows:,} "
-                "rows. If it holds names, dates or free text, leave it out with the option ignore.",
-                OnePassWarning,
-                stacklevel=5,
-            )
+def passes_of(stream: Stream) -> Passes:
+    """For `fit`, which needs more of a stream than its users do."""
+    return stream._passes
 
 
 def read(path: PathLike, **options: Any) -> Dataset:
@@ -333,7 +133,8 @@ def read(path: PathLike, **options: Any) -> Dataset:
         >>> X.tolist(), y.tolist()
         ([[41.5], [63.0]], [850.0, 1200.0])
     """
-    return Stream(path, **options).read()
+    passes = passes_of(Stream(path, **options))
+    return Dataset(*passes.read(), passes.schema)
 
 
 def read_libsvm(

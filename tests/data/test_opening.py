@@ -1,0 +1,64 @@
+import bz2
+import gzip
+import io
+import lzma
+import sys
+import zipfile
+
+import pytest
+
+from onepass_jax import InputError
+from onepass_jax.data.opening import HEAD_BYTES, open_binary, open_text
+
+CONTENT = b"".join(b"line %d\n" % (number * 7919 % 10007) for number in range(5000))
+
+
+def zipped(content):
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("only.txt", content)
+    return buffer.getvalue()
+
+
+COMPRESSORS = [gzip.compress, bz2.compress, lzma.compress, zipped]
+
+
+@pytest.mark.parametrize("compress", [bytes, *COMPRESSORS])
+def test_compression_is_told_by_content(tmp_path, compress):
+    (tmp_path / "misnamed.gz").write_bytes(compress(CONTENT))
+    with open_binary(tmp_path / "misnamed.gz") as file:
+        assert file.read() == CONTENT
+
+
+def test_standard_input_may_be_compressed(monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(gzip.compress(CONTENT))))
+    with open_binary("-") as file:
+        assert file.read() == CONTENT
+
+
+@pytest.mark.parametrize("compress", COMPRESSORS)
+def test_a_truncated_archive_is_named(tmp_path, compress):
+    (tmp_path / "cut").write_bytes(compress(CONTENT)[:-40])
+    with pytest.raises(InputError, match=r"cut.*truncated"), open_binary(tmp_path / "cut") as file:
+        file.read()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_text_is_the_same_however_saved(tmp_path, encoding, newline):
+    text = "price in €\nZürich “old town”\n"
+    (tmp_path / "text").write_bytes(text.replace("\n", newline).encode(encoding))
+    with open_text(tmp_path / "text") as file:
+        assert file.read() == text
+
+
+def test_the_first_accent_may_come_after_the_head(tmp_path):
+    (tmp_path / "late").write_bytes(b"plain\n" * (HEAD_BYTES // 5) + "café\n".encode("cp1252"))
+    with open_text(tmp_path / "late") as file:
+        assert file.read().endswith("plain\ncafé\n")
+
+
+@pytest.mark.parametrize("name", ["absent", ""])
+def test_a_path_that_is_no_file(tmp_path, name):
+    with pytest.raises(InputError, match="Cannot read"), open_binary(tmp_path / name):
+        pass
