@@ -106,11 +106,12 @@ def fit(
     judge = None if test is None else Judge(features, to_corpus(test))
     module = importlib.import_module(f"onepass_jax.crf.{engine}_engine")
     trainer = Trainer(module, chains, features.shape, c, shuffle, seed, average_start, eta0)
-    recorder = _Recorder(chains, judge, trainer.l2, track_cost=track_cost)
+    l2 = 1 / (c * len(corpus))
+    recorder = _Recorder(chains, judge, l2, track_cost=track_cost)
     weights = getattr(trainer, method)(epochs, recorder.after_epoch)
     records = recorder.finish(weights)
     _check_cost(records[-1].cost, idle_cost=len(chains.labels) * math.log(features.shape[1]))
-    return CRFModel(features, weights, method, trainer.l2, trainer.eta0, records)
+    return CRFModel(features, weights, method, l2, trainer.eta0, records)
 
 
 class _Recorder:

@@ -14,7 +14,7 @@ import numpy as np
 
 from onepass_jax.crf import jax_steps
 from onepass_jax.crf.features import Chains
-from onepass_jax.crf.rules import Schedule
+from onepass_jax.crf.rules import Schedule, visits
 from onepass_jax.linear import lazy_table
 
 _SHORTEST_WINDOW = 32
@@ -25,7 +25,7 @@ class DeviceChains:
     def __init__(self, chains: Chains) -> None:
         arrays = chains.starts, chains.unary, chains.pairs, chains.labels
         self.arrays = tuple(jnp.asarray(array, jnp.int32) for array in arrays)
-        self.shared = chains.shared
+        self.shared, self.visits = chains.shared, jnp.asarray(visits(chains), jnp.int32)
         lengths = np.maximum(np.diff(chains.starts), _SHORTEST_WINDOW)
         self.windows = 2 ** np.ceil(np.log2(lengths)).astype(int)
 
@@ -56,12 +56,12 @@ class Sgd:
 
     def __init__(self, chains: DeviceChains, init: np.ndarray, schedule: Schedule) -> None:
         self._chains, self._width = chains, init.shape[1]
-        self._schedule = jax.device_put(Schedule(*np.array(schedule, float)))
+        self._plan = jax.device_put(Schedule(*np.array(schedule, float))), chains.visits
         self._state = jax_steps.SgdState(lazy_table.init(jnp.array(init)), jnp.zeros((), jnp.int32))
 
     def visit(self, order: np.ndarray) -> None:
         step = jax_steps.sgd_step
-        self._state = self._chains.run(step, self._state, self._schedule, order, self._width)
+        self._state = self._chains.run(step, self._state, self._plan, order, self._width)
 
     def weights(self) -> np.ndarray:
         return np.array(lazy_table.average(self._state.table), np.float64)

@@ -20,7 +20,7 @@ class Sentence:
     def __init__(self, arrays: Any, index: jax.Array, window: int, width: int, shared: bool):
         starts, unary, pairs, labels = arrays
         tokens = starts[index] + jnp.arange(window, dtype=jnp.int32)
-        self._mask, self._shared = tokens < starts[index + 1], shared
+        self.index, self._mask, self._shared = index, tokens < starts[index + 1], shared
         tokens = jnp.where(self._mask, tokens, 0)
         self._labels = labels[tokens]
         unary = jnp.where(self._mask[:, None], unary[tokens], ABSENT)
@@ -61,14 +61,16 @@ class SgdState(NamedTuple):
     steps: jax.Array
 
 
-def sgd_step(state: SgdState, sentence: Sentence, schedule: rules.Schedule) -> SgdState:
-    dtype = state.table.vectors.dtype
+def sgd_step(
+    state: SgdState, sentence: Sentence, plan: tuple[rules.Schedule, jax.Array]
+) -> SgdState:
+    (schedule, visits), dtype = plan, state.table.vectors.dtype
     steps = state.steps.astype(dtype)
     eta = lazy.gain(schedule.eta0, schedule.l2 * schedule.eta0, schedule.power, steps)
     mu = lazy.average_weight(schedule.start, schedule.decay, steps)
     table = lazy_table.renormalise(state.table, mu)
     _, gradient = sentence.loss_and_gradient(lazy_table.iterate(table, sentence.rows))
-    change = -eta * sentence.spread(gradient)
+    change = -eta / visits[sentence.index] * sentence.spread(gradient)
     table = lazy_table.step(table, sentence.rows, change, eta * schedule.l2, mu)
     return SgdState(table, state.steps + 1)
 

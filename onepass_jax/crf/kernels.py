@@ -41,6 +41,7 @@ def sgd_steps(
     U: np.ndarray,
     scales: tuple[float, float, float],
     schedule: rules.Schedule,
+    visits: np.ndarray,
     steps: int,
 ) -> tuple[float, float, float]:
     """A lazy averaged step for each sentence in `order`, after `steps` others. Returns a, b, c."""
@@ -53,9 +54,10 @@ def sgd_steps(
         count = score(lattice, chains, sentence, W, 1 / a)
         differentiate(lattice, chains, sentence)
         a, b, c, share = advance(a, b, c, eta * schedule.l2, mu)
-        _spread(lattice, count, -eta * a, W)
+        size = eta * a / visits[sentence]
+        _spread(lattice, count, -size, W)
         if share != 0:
-            _spread(lattice, count, share * eta * a, U)
+            _spread(lattice, count, share * size, U)
         steps += 1
     return a, b, c
 

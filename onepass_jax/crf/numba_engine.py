@@ -5,7 +5,7 @@ import numpy as np
 from onepass_jax.crf import kernels
 from onepass_jax.crf.features import Chains
 from onepass_jax.crf.lattice import new_lattice
-from onepass_jax.crf.rules import Schedule
+from onepass_jax.crf.rules import Schedule, visits
 
 
 def prepare(chains: Chains) -> Chains:
@@ -18,11 +18,11 @@ class Sgd:
     def __init__(self, chains: Chains, init: np.ndarray, schedule: Schedule) -> None:
         self._data = new_lattice(chains, init.shape[1]), chains
         self._vectors = np.array(init), np.zeros(init.shape)
-        self._scales, self._schedule, self._steps = (1.0, 0.0, 1.0), schedule, 0
+        self._scales, self._plan, self._steps = (1.0, 0.0, 1.0), (schedule, visits(chains)), 0
 
     def visit(self, order: np.ndarray) -> None:
         self._scales = kernels.sgd_steps(
-            *self._data, order, *self._vectors, self._scales, self._schedule, self._steps
+            *self._data, order, *self._vectors, self._scales, *self._plan, self._steps
         )
         self._steps += len(order)
 

@@ -18,6 +18,8 @@ import numpy as np
 from onepass_jax.crf.features import ABSENT, Chains
 
 NEVER = 2**31 - 1
+_LONG = 8  # a long sentence has this many times the mean length
+_MOST_VISITS = 64
 
 
 class Schedule(NamedTuple):
@@ -28,6 +30,16 @@ class Schedule(NamedTuple):
     power: float = 0.0
     start: int = NEVER
     decay: float = 0.0
+
+
+def visits(chains: Chains) -> np.ndarray:
+    """In how many steps an epoch of SGD takes each sentence: 1, unless it is very long.
+
+    A gain that suits the other sentences is far too large for such a one. Its loss is split into
+    equal parts, a step for each, which leaves the cost as it is.
+    """
+    lengths = np.diff(chains.starts)
+    return np.minimum(np.ceil(lengths / (_LONG * lengths.mean())), _MOST_VISITS).astype(np.int64)
 
 
 def row_uses(chains: Chains, shape: tuple[int, int]) -> np.ndarray:

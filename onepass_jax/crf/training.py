@@ -43,18 +43,12 @@ class Trainer:
     def sentences(self) -> int:
         return len(self.chains.starts) - 1
 
-    @property
-    def l2(self) -> float:
-        return 1 / (self.c * self.sentences)
-
     @cached_property
     def _data(self) -> Any:
         return self.engine.prepare(self.chains)
 
     def sgd(self, epochs: int, report: Report) -> np.ndarray:
-        schedule = Schedule(self._first_gain(), self.l2, power=1.0)
-        learner = self.engine.Sgd(self._data, np.zeros(self.shape), schedule)
-        return self._run(learner, range(epochs), report)
+        return self._descend(np.zeros(self.shape), range(epochs), report, power=1.0)
 
     def asgd(self, epochs: int, report: Report) -> np.ndarray:
         return self._averaged(np.zeros(self.shape), range(epochs), report)
@@ -62,7 +56,12 @@ class Trainer:
     def auto(self, epochs: int, report: Report) -> np.ndarray:
         uses = rules.row_uses(self.chains, self.shape)
         precision = np.broadcast_to(rules.first_precision(uses, self.c)[:, None], self.shape)
-        weights = self._run(self.engine.Kalman(self._data, precision, uses), range(1), report)
+        weights = self._run(
+            self.engine.Kalman(self._data, precision, uses),
+            np.arange(self.sentences),
+            range(1),
+            report,
+        )
         # That rule takes each sentence for news, so later epochs need one that minimises the cost.
         return weights if epochs == 1 else self._averaged(weights, range(1, epochs), report)
 
@@ -99,39 +98,46 @@ class Trainer:
         start, decay = (0, _AVERAGING_DECAY)
         if self.average_start is not None:
             start, decay = min(self.average_start, rules.NEVER), 0.0
-        schedule = Schedule(self._first_gain(), self.l2, power=0.75, start=start, decay=decay)
-        return self._run(self.engine.Sgd(self._data, init, schedule), epochs, report)
+        return self._descend(init, epochs, report, power=0.75, start=start, decay=decay)
 
-    def _run(self, learner: Any, epochs: range, report: Report) -> np.ndarray:
-        total = len(epochs) * self.sentences
+    def _descend(self, init: np.ndarray, epochs: range, report: Report, **plan: Any) -> np.ndarray:
+        steps = np.repeat(np.arange(self.sentences), rules.visits(self.chains))
+        l2 = 1 / (self.c * len(steps))
+        if self.eta0 is None:
+            self.eta0 = self._search(steps, l2)
+        learner = self.engine.Sgd(self._data, init, Schedule(self.eta0, l2, **plan))
+        return self._run(learner, steps, epochs, report)
+
+    def _run(self, learner: Any, steps: np.ndarray, epochs: range, report: Report) -> np.ndarray:
+        """Make these epochs, each of the `steps`, which are indices of sentences."""
+        total = len(epochs) * len(steps)
         with progress_bar(total, description="training", unit=" sentences") as bar:
             for epoch in epochs:
-                order = self._permutation(1 + epoch) if self.shuffle else np.arange(self.sentences)
+                order = self._shuffled(steps, stream=1 + epoch) if self.shuffle else steps
                 for first in range(0, len(order), _CHUNK):
                     learner.visit(chunk := order[first : first + _CHUNK])
                     bar.update(len(chunk))
                 report(learner.weights)
         return learner.weights()
 
-    def _permutation(self, stream: int) -> np.ndarray:
-        return np.random.default_rng([self.seed, stream]).permutation(self.sentences)
+    def _shuffled(self, steps: np.ndarray, *, stream: int) -> np.ndarray:
+        return np.random.default_rng([self.seed, stream]).permutation(steps)
 
-    def _first_gain(self) -> float:
-        if self.eta0 is None:
-            sample = self._permutation(0)[:_SEARCH_SENTENCES]
-            idle_cost = np.diff(self.chains.starts)[sample].mean() * np.log(self.shape[1])
-            self.eta0 = search_gain(
-                lambda eta: self._trial(eta, sample), limit=1 / self.l2, idle_cost=idle_cost
-            )
-        return self.eta0
+    def _search(self, steps: np.ndarray, l2: float) -> float:
+        """Score each gain by the cost on a sample, after one pass over it at that constant gain."""
+        sample = self._shuffled(steps, stream=0)[:_SEARCH_SENTENCES]
+        shares, zeros = 1 / np.bincount(steps)[sample], np.zeros(self.shape)
+        lattice = new_lattice(self.chains, self.shape[1])
 
-    def _trial(self, eta: float, sample: np.ndarray) -> float:
-        """The cost on a sample, after a pass over it with the constant gain `eta`."""
-        learner = self.engine.Sgd(self._data, np.zeros(self.shape), Schedule(eta, self.l2))
-        learner.visit(sample)
-        weights = learner.weights()
-        loss = kernels.losses(new_lattice(self.chains, self.shape[1]), self.chains, sample, weights)
-        return loss.mean() + self.l2 / 2 * np.vdot(weights, weights)
+        def cost(eta: float) -> float:
+            learner = self.engine.Sgd(self._data, zeros, Schedule(eta, l2))
+            learner.visit(sample)
+            weights = learner.weights()
+            losses = kernels.losses(lattice, self.chains, sample, weights)
+            return np.mean(shares * losses) + l2 / 2 * np.vdot(weights, weights)
+
+        idle_cost = np.mean(shares * np.diff(self.chains.starts)[sample]) * np.log(self.shape[1])
+        return search_gain(cost, limit=1 / l2, idle_cost=idle_cost)
 
 
 def search_gain(cost: Callable[[float], float], *, limit: float, idle_cost: float) -> float:
