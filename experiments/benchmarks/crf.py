@@ -81,6 +81,7 @@ def batch():
     last, evaluation = model.history[-1], model.evaluate(test)
     last = last._replace(test_loss=evaluation.loss, test_f1=evaluation.f1)
     describe(f"L-BFGS, {last.epoch} iterations", last)
+    print(evaluation)
 
 
 PARTS = {

@@ -9,6 +9,7 @@ from onepass_jax.crf.lattice import (
     backward,
     decode,
     differentiate,
+    fetch_ahead,
     forward,
     score,
     score_rows,
@@ -28,6 +29,7 @@ def _spread(lattice: Lattice, count: int, factor: float, target: np.ndarray) -> 
     links, gradient = lattice.links, lattice.gradient
     for link in range(count):
         row, slot = links[link, 0], links[link, 1]
+        fetch_ahead(target, links, link, count)
         for k in range(target.shape[1]):
             target[row, k] += factor * gradient[slot, k]
 
@@ -88,6 +90,7 @@ def kalman_steps(
             seen[links[link, 0]] += 1
         for link in range(count):
             row, slot = links[link, 0], links[link, 1]
+            fetch_ahead(precision, links, link, count)
             repeats = seen[row] - seen_before[link]
             for k in range(width):
                 variance[slot, k] += repeats / precision[row, k]
@@ -101,6 +104,7 @@ def kalman_steps(
                 precision[row, k] += gained[slot, k]
         for link in range(count):
             row, slot = links[link, 0], links[link, 1]
+            fetch_ahead(average, links, link, count)
             share = _lasting_share(seen_before[link], uses[row])
             for k in range(width):
                 step = gradient[slot, k] / precision[row, k]

@@ -11,11 +11,12 @@ from typing import NamedTuple
 import numpy as np
 
 from onepass_jax.crf.features import ABSENT, Chains
-from onepass_jax.linear.kernels.compiler import helper, kernel
+from onepass_jax.linear.kernels.compiler import helper, kernel, prefetch_range
 
 # A transition counts as at most this far below the best one, so that no message underflows to
 # zero however wild the weights of a trial step. A fitted model stays far within it.
 _LOG_FLOOR = -500.0
+_LOOKAHEAD = 24  # links; the rows of rare attributes are in no cache
 
 
 class Lattice(NamedTuple):
@@ -55,6 +56,13 @@ def score_rows(chains: Chains, sentence: int, width: int) -> int:
     return length + _matrices(chains, length) * width
 
 
+@helper
+def fetch_ahead(table: np.ndarray, links: np.ndarray, link: int, count: int) -> None:
+    """Ask for the row of `table` that a later link will need."""
+    row = np.intp(links[min(link + _LOOKAHEAD, count - 1), 0])
+    prefetch_range(table, row, row + 1)
+
+
 @kernel
 def score(
     lattice: Lattice, chains: Chains, sentence: int, weights: np.ndarray, scale: float
@@ -77,6 +85,7 @@ def score(
     scores[: length + matrices * width] = 0.0
     for link in range(count):
         row, slot = links[link, 0], links[link, 1]
+        fetch_ahead(weights, links, link, count)
         for k in range(width):
             scores[slot, k] += scale * weights[row, k]
     return count
