@@ -79,7 +79,9 @@ def figures(cases: list[str]) -> Iterator[Figure]:
             op.fit(X[:2000], y[:2000], method="asgd")
             tracemalloc.start()
             op.fit(X, y, method="asgd")
-            yield Figure("peak beside a 477 MiB input", tracemalloc.get_traced_memory()[1] / 2**20, "MiB")
+            yield Figure(
+                "peak beside a 477 MiB input", tracemalloc.get_traced_memory()[1] / 2**20, "MiB"
+            )
             tracemalloc.stop()
             continue
         name, make, target = CASES[case]

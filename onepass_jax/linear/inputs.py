@@ -77,7 +77,7 @@ def _is_frame(X: Any) -> bool:
 
 def column_names(X: Any) -> list[str] | None:
     """A pandas frame's column names, if they are distinct strings."""
-    names = list(X.columns) if _is_frame(X) else [None]
+    names: list[Any] = list(X.columns) if _is_frame(X) else [None]
     usable = all(isinstance(name, str) for name in names) and len(set(names)) == len(names)
     return names if usable else None
 

@@ -31,7 +31,7 @@ def average(table: LazyTable) -> jax.Array:
     return (table.vectors[:, 1] + b * table.vectors[:, 0]) / c
 
 
-def renormalise(table: LazyTable, mu: ArrayLike) -> LazyTable:
+def renormalise(table: LazyTable, mu: jax.Array | float) -> LazyTable:
     """Fold the scales into the vectors if they are large. Call it before each step."""
     limit = lazy.A_LIMIT["float64" if table.vectors.dtype == jnp.float64 else "float32"]
 
@@ -51,7 +51,7 @@ def step(
     rows: jax.Array | slice,
     change: jax.Array,
     shrink: ArrayLike,
-    mu: ArrayLike,
+    mu: jax.Array | float,
 ) -> LazyTable:
     """w ← (1 − shrink)·w, then w[rows] += change, then w̄ ← w̄ + mu·(w − w̄). Rows may repeat."""
     a, b, c = table.scales

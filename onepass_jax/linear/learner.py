@@ -6,6 +6,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
+from onepass_jax.core.errors import InputError
 from onepass_jax.linear.losses import Loss
 from onepass_jax.linear.rows import Rows
 from onepass_jax.linear.settings import Settings
@@ -39,6 +40,13 @@ class Learner(abc.ABC):
 
     def __init__(self, settings: Settings, loss: Loss, state: State) -> None:
         self.settings, self.loss, self.state = settings, loss, state
+        for name, shape in self.shapes().items():
+            if np.shape(state[name]) != shape:
+                raise InputError(f"The saved state is damaged: {name} has the wrong shape.")
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """The shapes that kernels rely on, to be checked, as the state may come from a file."""
+        return {}
 
     @classmethod
     @abc.abstractmethod

@@ -37,7 +37,7 @@ class LinearModel:
 
     Examples:
         >>> from onepass_jax import fit
-        >>> model = fit([[0.0], [1.0], [2.0]], [1.0, 3.0, 5.0], loss="squared", l2=0, method="batch")
+        >>> model = fit([[0], [1], [2]], [1, 3, 5], loss="squared", l2=0, method="batch")
         >>> model.predict([[3.0]]).round(6)
         array([7.])
     """

@@ -61,6 +61,8 @@ class Optimum(Learner):
         def theta(params: np.ndarray) -> np.ndarray:
             theta = exact.theta(params)
             theta[0] -= offsets @ theta[1:]
+            if self.loss.softmax:  # only their differences matter
+                theta[0] -= theta[0].mean()
             return theta
 
         def report(params: np.ndarray, iteration: batch.Iteration) -> None:

@@ -41,9 +41,8 @@ class Rows(NamedTuple):
             X = scipy.sparse.csr_array(self.X[self.order], dtype=dtype)
             X.sum_duplicates()
             return X
-        if self.size and self.order[-1] - self.order[0] == self.size - 1:
-            if (np.diff(self.order) == 1).all():
-                return self.X[self.order[0] : self.order[-1] + 1].astype(dtype, copy=False)
+        if self.size and (np.diff(self.order) == 1).all():
+            return self.X[self.order[0] : self.order[-1] + 1].astype(dtype, copy=False)
         picked = self.X.take(self.order, 0) if self.X.flags.c_contiguous else self.X[self.order]
         return picked.astype(dtype, copy=False)
 

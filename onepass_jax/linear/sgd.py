@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable
-from typing import Self
+from typing import ClassVar, Self
 
 import numpy as np
 
 from onepass_jax.core.errors import DivergenceError
 from onepass_jax.linear import lazy, products
 from onepass_jax.linear.kernels import sgd as kernels
+from onepass_jax.linear.kernels import simd
 from onepass_jax.linear.kernels.losses import NAMES
 from onepass_jax.linear.kernels.sgd import Schedule
 from onepass_jax.linear.learner import HEAD_ROWS, Learner, Observer, Outcome, State
@@ -44,24 +45,20 @@ def _blank(head: Rows, loss: Loss, vectors: int) -> State:
 
 
 def _numba_pass(state: State, loss: Loss, plan: Schedule, rows: Rows) -> bool:
-    table, code = state["table"], NAMES.index(loss.name)
-    rest = (state["bias"], state["tally"])
-    assert (table.shape[2:], rest[0].shape, rest[1].shape) == (
-        (loss.outputs,),
-        (2, loss.outputs),
-        (5,),
-    )
-    assert table.shape[1] == 2 or (table.shape[1] == 1 and plan.average_start == _NEVER)
+    table, code, X = state["table"], NAMES.index(loss.name), rows.X
+    rest = (state["bias"], state["tally"], np.empty(loss.outputs))
     if rows.sparse:
-        return kernels.sparse_pass(*csr_arrays(rows.X), *rows[1:], code, plan, table, *rest)
-    in_place = rows.X.flags.c_contiguous and rows.X.flags.aligned and rows.X.dtype == table.dtype
-    by_row = np.ascontiguousarray(table.transpose(1, 2, 0))
+        moves = np.empty(2 * loss.outputs, table.dtype)
+        return kernels.sparse_pass(*csr_arrays(X), *rows[1:], code, plan, table, *rest, moves)
+    in_place = X.flags.c_contiguous and X.flags.aligned and X.dtype == table.dtype
+    by_row = simd.zeros((*table.shape[1:], len(table)), table.dtype)
+    by_row[..., : len(table)] = table.transpose(1, 2, 0)
     for _, tile in [(None, rows)] if in_place else rows.tiles():
         if not in_place:
             tile = tile.with_matrix(tile.matrix(table.dtype))
         if not kernels.dense_pass(read_only(tile.X), *tile[1:], code, plan, by_row, *rest):
             return False
-    table[:] = by_row.transpose(2, 0, 1)
+    table[:] = by_row[..., : len(table)].transpose(2, 0, 1)
     return True
 
 
@@ -96,8 +93,18 @@ def _first_gain(head: Rows, loss: Loss, plan: Schedule, first: float) -> float:
 class SGD(Learner):
     """Plain stochastic gradient descent."""
 
-    options: tuple[str, ...] = ("eta0", "power", "intercept_gain", "protocol")  # type: ignore[misc]
+    options: ClassVar[tuple[str, ...]] = ("eta0", "power", "intercept_gain", "protocol")
     averages = False
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        outputs, vectors = self.loss.outputs, 1 + self.averages
+        table = (len(self.state["table"]), vectors, outputs)
+        return {
+            "table": table,
+            "bias": (2, outputs),
+            "tally": (5,),
+            "plan": (len(Schedule._fields),),
+        }
 
     @classmethod
     def start(cls, settings: Settings, loss: Loss, head: Rows) -> Self:
@@ -107,7 +114,7 @@ class SGD(Learner):
             X = used_columns(X)[1]
         head, entries = head.with_matrix(X), X.data if head.sparse else X
         squares = float(np.square(entries, dtype=np.float64).sum())
-        plan = cls._plan(settings, squares / max(1, np.count_nonzero(entries)) or 1.0)
+        plan = cls._plan(settings, squares / max(1, int(np.count_nonzero(entries))) or 1.0)
         plan = plan._replace(a_limit=lazy.A_LIMIT[state["table"].dtype.name])
         eta0 = settings.eta0
         if eta0 is None:
@@ -170,7 +177,7 @@ class SGD(Learner):
             squares = (rows.weights * rows.y**2).sum()
             state["null_loss"] += squares + (weight if self.loss.name == "poisson" else 0)
         if self.settings.engine == "jax":
-            from onepass_jax.linear.jax_engine import sgd_pass as run  # type: ignore[assignment]
+            from onepass_jax.linear.jax_engine import sgd_pass as run
         if not run(state, self.loss, self.plan, rows):
             raise self._divergence()
 

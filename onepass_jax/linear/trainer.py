@@ -7,8 +7,10 @@ from typing import Any, Self
 import numpy as np
 
 from onepass_jax.core.errors import DivergenceError, InputError
+from onepass_jax.core.memory import require_memory
 from onepass_jax.linear import labels, rows
 from onepass_jax.linear.inputs import Chunk, check_finite
+from onepass_jax.linear.kernels.shuffle import permutation
 from onepass_jax.linear.learner import (
     HEAD_ROWS,
     Learner,
@@ -79,11 +81,14 @@ class Trainer:
         if not settings.shuffle:
             return None
         turn = 0 if settings.protocol else self.passes  # Bottou shuffles once
-        return np.random.default_rng([settings.seed, turn, self.chunks]).permutation(size)
+        return permutation(size, np.random.default_rng([settings.seed, turn, self.chunks]))
 
     def feed(self, chunk: Chunk, *, advance: Any = None, last: bool = False) -> None:
         """Learn from a chunk, shuffled if so set. `advance(rows)` is told of the progress."""
         labels.check_targets(chunk, self.settings.loss, self.classes)
+        width, outputs = chunk.X.shape[1], labels.loss_for(self.settings.loss, self.classes).outputs
+        what = f"{outputs:,} × {width:,} weights"
+        require_memory(24 * width * outputs, what, "Use fewer features or classes.")
         size, holds_rows = len(chunk.y), learner_class(self.settings).holds_rows
         if (
             holds_rows
@@ -105,7 +110,7 @@ class Trainer:
         except DivergenceError:
             check_finite(chunk.X, chunk.first_row)
             raise
-        self.chunks, self.width = self.chunks + 1, max(self.width, chunk.X.shape[1])
+        self.chunks, self.width = self.chunks + 1, max(self.width, width)
 
     def end_pass(self, observe: Observer) -> Outcome:
         learner = self.learner if self.head is None else self._started(self.head)

@@ -1,12 +1,13 @@
 """How the kernels are compiled, and the prefetch instruction."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numba
+import numba.extending
 from llvmlite import ir
 from numba.core import cgutils
-from numba.extending import intrinsic
 
 # Sums may be reordered, for SIMD. NaN and infinity keep their meaning: that is how bad input and
 # divergence are noticed.
@@ -14,12 +15,17 @@ OPTIONS: dict[str, Any] = {"fastmath": {"reassoc", "contract", "nsz"}, "error_mo
 _CACHE_LINE = 64
 
 
-def kernel(function: Callable[..., Any]) -> Any:
+def kernel(function: Callable[..., Any], **options: Any) -> Any:
     """Compile a function that Python calls, and cache it on disk if there is room to write."""
     try:
-        return numba.njit(cache=True, nogil=True, **OPTIONS)(function)
+        return numba.njit(cache=True, nogil=True, **OPTIONS, **options)(function)
     except RuntimeError:  # no folder for the cache, as in a read-only container
-        return numba.njit(nogil=True, **OPTIONS)(function)
+        return numba.njit(nogil=True, **OPTIONS, **options)(function)
+
+
+def lean_kernel(function: Callable[..., Any]) -> Any:
+    """A `kernel` that makes no array, and so need not count references at every row."""
+    return kernel(function, _nrt=False)
 
 
 def helper(function: Callable[..., Any]) -> Any:
@@ -27,14 +33,28 @@ def helper(function: Callable[..., Any]) -> Any:
     return numba.njit(forceinline=True, **OPTIONS)(function)
 
 
+@helper
+def is_finite(x: float) -> bool:
+    """Numba's own `isfinite` tests x − x, which reordering turns into 0."""
+    return abs(x) < math.inf
+
+
+def intrinsic(typer: Callable[..., Any]) -> Any:
+    """Numba's decorator, without the annotations that count the typing context as an argument."""
+    return numba.extending.intrinsic(typer)
+
+
+def emit_prefetch(builder: Any, address: Any) -> None:
+    int32 = ir.IntType(32)
+    kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, int32, int32, int32])
+    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    builder.call(function, [builder.inttoptr(address, cgutils.voidptr_t), *map(int32, (0, 3, 1))])
+
+
 @intrinsic
 def _prefetch(_: Any, address: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        int32 = ir.IntType(32)
-        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, int32, int32, int32])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        pointer = builder.inttoptr(arguments[0], cgutils.voidptr_t)
-        builder.call(function, [pointer, int32(0), int32(3), int32(1)])
+        emit_prefetch(builder, arguments[0])
 
     return numba.void(numba.intp), generate
 

@@ -1,8 +1,9 @@
 """A pass of lazy SGD, averaged or not, over dense or sparse rows.
 
 `table` holds W and, when averaging, U. `bias` holds the intercepts and their average. `tally` is
-(steps, a, b, c, sum of losses). A kernel returns False at the first score that is not finite. Any
-NaN or infinity in a row makes its score so, which saves a pass to look for them.
+(steps, a, b, c, sum of losses); `z` and `moves` are scratch space. A kernel returns False at the
+first score that is not finite. Any NaN or infinity in a row makes its score so, which saves a pass
+to look for them.
 """
 
 import math
@@ -10,13 +11,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from onepass_jax.linear.kernels import lazy
-from onepass_jax.linear.kernels.compiler import helper, kernel, prefetch, prefetch_range
+from onepass_jax.linear.kernels import lazy, simd
+from onepass_jax.linear.kernels.compiler import (
+    helper,
+    is_finite,
+    kernel,
+    lean_kernel,
+    prefetch,
+    prefetch_range,
+)
 from onepass_jax.linear.kernels.losses import row_loss
 from onepass_jax.linear.kernels.products import prefetch_rows
 from onepass_jax.linear.lazy import C_LIMIT
 
 _CACHED_BYTES = 2**21  # a larger table is prefetched too
+_SHORT_ROW_BYTES = 512
 
 
 class Schedule(NamedTuple):
@@ -58,7 +67,7 @@ def _step(
     eta, unscale = _gain(plan, tally[0]), 1 / tally[1]
     for k in range(len(z)):
         z[k] = z[k] * unscale + bias[0, k]
-        if not math.isfinite(z[k]):
+        if not is_finite(z[k]):
             return math.nan
     a, b, c, share = lazy.advance(tally[1], tally[2], tally[3], eta * plan.l2, mu)
     tally[0], tally[1], tally[2], tally[3] = tally[0] + 1, a, b, c
@@ -70,7 +79,7 @@ def _step(
     return share
 
 
-@kernel
+@lean_kernel
 def dense_pass(
     X: Any,
     order: Any,
@@ -81,36 +90,31 @@ def dense_pass(
     table: Any,
     bias: Any,
     tally: Any,
+    z: Any,
 ) -> bool:
-    """`table` has the shape (1 or 2, outputs, features), so that SIMD runs along a row."""
-    real, width = table.dtype.type, X.shape[1]
-    W, U, flat, z = table[0], table[-1], X.ravel(), np.empty(table.shape[1])
-    span = min(width, 4096 // X.itemsize)
-    ahead = 1 + 4096 // (64 + span * X.itemsize)
+    """`table` has the shape (1 or 2, outputs, whole vectors), so that SIMD runs along a row."""
+    W, U = table[0], table[-1]
+    size, start = X.shape[1] * X.itemsize, np.intp(X.ctypes.data)
+    ahead = 2 + 2048 // (64 + size)
     for i, row in enumerate(order):
-        if i + ahead < len(order):
-            prefetch_range(flat, order[i + ahead] * width, order[i + ahead] * width + span)
-        mu = _begin(plan, tally, W, U)
+        later = order[min(i + ahead, len(order) - 1)]
+        if size <= _SHORT_ROW_BYTES:
+            prefetch_range(X[later], 0, X.shape[1])
+        upcoming, mu = start + later * size, _begin(plan, tally, W, U)
         for k in range(len(z)):
-            total = real(0)
-            for j in range(width):
-                total += W[k, j] * X[row, j]
-            z[k] = total
+            z[k] = simd.dot(W[k], X[row], upcoming)
         share = _step(plan, loss, y[i], weights[i], mu, z, bias, tally)
         if math.isnan(share):
             return False
         for k in range(len(z)):
-            move, echo = real(z[k]), real(-share * z[k])
-            if move != 0:
-                for j in range(width):
-                    W[k, j] += move * X[row, j]
-            if echo != 0:
-                for j in range(width):
-                    U[k, j] += echo * X[row, j]
+            if z[k] != 0:
+                simd.add_multiple(W[k], X[row], z[k], upcoming + size // 2)
+                if share != 0:
+                    simd.add_multiple(U[k], X[row], -share * z[k], upcoming + size // 2)
     return True
 
 
-@kernel
+@lean_kernel
 def sparse_pass(
     values: Any,
     indices: Any,
@@ -123,12 +127,13 @@ def sparse_pass(
     table: Any,
     bias: Any,
     tally: Any,
+    z: Any,
+    moves: Any,
 ) -> bool:
     """`table` has the shape (features, 1 or 2, outputs), so that a feature is one cache miss."""
     real, outputs, one = table.dtype.type, np.uint64(table.shape[2]), np.uint64(1)
-    W, U, flat = table[:, 0], table[:, -1], table.ravel()
-    stride, z = np.uint64(table.shape[1]) * outputs, np.empty(outputs)
-    moves = np.empty(stride, table.dtype)
+    W, U, flat = table[:, 0], table[:, -1], table.reshape(table.size)
+    stride = np.uint64(table.shape[1]) * outputs
     for i, row in enumerate(order):
         prefetch_rows(values, indices, starts, order, i)
         if table.nbytes > _CACHED_BYTES and i + 1 < len(order):
@@ -158,7 +163,7 @@ def sparse_pass(
                 x, at = values[p], indices[p] * stride
                 for k in range(stride):
                     flat[at + k] += moves[k] * x
-        elif echo != 0:
+        elif stride == 2 and share != 0:
             for p in range(first, last):
                 x, at = values[p], indices[p] * stride
                 flat[at], flat[at + one] = flat[at] + move * x, flat[at + one] + echo * x

@@ -1,0 +1,25 @@
+"""A random order. NumPy's own would take a fifth of a pass over short rows."""
+
+from typing import Any
+
+import numpy as np
+
+from onepass_jax.linear.kernels.compiler import kernel
+
+_BLOCK = 2**14
+
+
+@kernel
+def _insert(order: Any, start: int, uniforms: Any) -> None:
+    for i in range(start, start + len(uniforms)):
+        j = min(i, int(uniforms[i - start] * (i + 1)))
+        order[i] = order[j]
+        order[j] = i
+
+
+def permutation(size: int, rng: np.random.Generator) -> np.ndarray:
+    """Fisher and Yates's shuffle of 0, ..., size − 1."""
+    order = np.empty(size, np.int64)
+    for start in range(0, size, _BLOCK):
+        _insert(order, start, rng.random(min(_BLOCK, size - start)))
+    return order
