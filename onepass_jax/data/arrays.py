@@ -56,6 +56,7 @@ class ArrayReader(Reader):
         self._held: Any = None  # the whole matrix, where it cannot be read by rows
         self._bytes: bytes | None = None
         self._layout: Layout | None = None
+        self._label_member = None if schema is None else schema.target
         with _damage_named(source.name):
             self._labels = self._open(source, options)
         self.rows, width = self._header.shape[0], math.prod(self._header.shape[1:])
@@ -130,7 +131,9 @@ class ArrayReader(Reader):
             with archive.open(self._member) as file:
                 self._header = _read_header(file)
             self._held = load(key) if self._header.fortran_order else None
-        return next((load(key) for key in (target, *_TARGET_KEYS) if key in members), None)
+        keys = (target, self._label_member, *_TARGET_KEYS)
+        self._label_member = next((key for key in keys if key in members), None)
+        return None if self._label_member is None else load(self._label_member)
 
     def _with_own_labels(self, schema: Schema | None, width: int, labelled: bool) -> Schema:
         labels = self._labels if labelled else None
@@ -149,7 +152,8 @@ class ArrayReader(Reader):
                 "Give the same columns."
             )
         self._labels = None if labels is None else labels.ravel()
-        return schema or Schema(labels={} if labels is not None and _is_text(labels) else None)
+        text_labels = labels is not None and _is_text(labels)
+        return schema or Schema(target=self._label_member, labels={} if text_labels else None)
 
     def tasks(self, source: Source, order: np.ndarray | None) -> Iterator[Task]:
         header, rows = self._header, self._header.shape[0]

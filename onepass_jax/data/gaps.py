@@ -7,7 +7,7 @@ import warnings
 import numpy as np
 
 from onepass_jax.core.errors import InputError, OnePassWarning
-from onepass_jax.data.blocks import Block, Parsed
+from onepass_jax.data.blocks import Parsed
 from onepass_jax.data.columns import unnamed
 from onepass_jax.data.schema import Schema
 
@@ -37,7 +37,7 @@ class Tally:
         if not self.kept:
             raise InputError(f"{name}, line 1: the file has no rows of data. Check the path.")
 
-    def warn(self, name: str) -> None:
+    def warn(self, name: str, *, knows_means: bool) -> None:
         rows, unseen = self.kept + self.dropped, self.unseen.copy()
         notes = []
         if self.dropped:
@@ -47,9 +47,10 @@ class Tally:
                 "missing to impute."
             )
         if self.imputed:
+            filler = "the training mean or commonest category" if knows_means else "0"
             notes.append(
-                f"filled missing cells in {self.imputed:,} of {rows:,} rows with the training "
-                f"mean or commonest category ({_listed(self.missing)})."
+                f"filled missing cells in {self.imputed:,} of {rows:,} rows with {filler} "
+                f"({_listed(self.missing)})."
             )
         if zeros := unseen.pop(0, 0):
             notes.append(
@@ -70,7 +71,7 @@ def _listed(counts: collections.Counter) -> str:
     return ", ".join(commonest + ["..."] * (len(counts) > 5))
 
 
-def handle_missing(parsed: Parsed, policy: str, schema: Schema) -> tuple[Block, Tally]:
+def handle_missing(parsed: Parsed, policy: str, schema: Schema) -> tuple[Parsed, Tally]:
     """Refuse or drop rows with missing cells. Under "impute" only those with no target go."""
     block, where = parsed
     gaps = {name: _nulls(words) for name, words in block.words.items() if words.null_count}
@@ -82,7 +83,7 @@ def handle_missing(parsed: Parsed, policy: str, schema: Schema) -> tuple[Block, 
     if no_target.any():
         gaps[schema.target or "the target"] = no_target
     if not gaps:
-        return block, Tally(kept=block.rows)
+        return parsed, Tally(kept=block.rows)
 
     incomplete = np.logical_or.reduce(list(gaps.values()))
     if policy == "error":
@@ -94,10 +95,9 @@ def handle_missing(parsed: Parsed, policy: str, schema: Schema) -> tuple[Block, 
         )
     keep = ~(incomplete if policy == "drop" else no_target)
     counts = collections.Counter({name: int(absent.sum()) for name, absent in gaps.items()})
-    kept = int(keep.sum())
-    return block.select(keep), Tally(
-        kept, block.rows - kept, int((keep & incomplete).sum()), counts
-    )
+    kept = np.flatnonzero(keep)
+    tally = Tally(len(kept), block.rows - len(kept), int(incomplete[kept].sum()), counts)
+    return Parsed(block.select(keep), lambda row: where(kept[row])), tally
 
 
 def _nulls(column: np.ndarray) -> np.ndarray:

@@ -11,6 +11,7 @@ import numpy as np
 
 OK, BAD_LABEL, BAD_PAIR, BAD_VALUE, LARGE_INDEX = range(5)
 
+int32: Any = np.int32
 int64: Any = np.int64
 uint64: Any = np.uint64
 
@@ -93,10 +94,10 @@ def _is_qid(text: np.ndarray, at: int) -> bool:
 @numba.njit(cache=True, nogil=True)
 def count_lines_and_colons(text: np.ndarray) -> tuple[int, int]:
     """Upper bounds on the rows and on the entries."""
-    lines = colons = 0
+    lines = colons = int32(0)  # narrow sums fit more lanes in a vector
     for at in range(len(text)):
-        lines += text[at] == _NEWLINE
-        colons += text[at] == _COLON
+        lines = int32(lines + (text[at] == _NEWLINE))
+        colons = int32(colons + (text[at] == _COLON))
     return lines, colons
 
 

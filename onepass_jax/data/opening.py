@@ -43,7 +43,7 @@ codecs.register_error(TEXT_ERRORS, _as_windows_1252)
 
 def display_name(path: PathLike) -> str:
     """What a message calls the file."""
-    return "standard input" if path == "-" else os.fspath(path)
+    return "standard input" if os.fspath(path) == "-" else os.fspath(path)
 
 
 class _Lookahead(io.RawIOBase):
@@ -87,7 +87,8 @@ class Source:
     """
 
     def __init__(self, path: PathLike) -> None:
-        self.path, self.name = path, display_name(path)
+        self.path = path = os.fspath(path)
+        self.name = display_name(path)
         with contextlib.ExitStack() as stack:
             try:
                 file = _standard_input() if path == "-" else stack.enter_context(_open(path))

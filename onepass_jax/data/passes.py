@@ -2,17 +2,18 @@
 
 import collections
 import contextlib
-import copy
+import dataclasses
 import functools
 import math
 import warnings
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from onepass_jax.core.errors import InputError, OnePassWarning
 from onepass_jax.core.files import PathLike
+from onepass_jax.core.progress import progress_bar
 from onepass_jax.data import pipeline
 from onepass_jax.data.blocks import Block, Options, Task, join
 from onepass_jax.data.formats import open_reader
@@ -28,7 +29,7 @@ _MAX_PIECE_BYTES = 2**19
 class Survey(NamedTuple):
     fits: bool  # in `memory`
     rows: int | None  # exact if it fits, else an estimate; None for a pipe
-    targets: np.ndarray | None  # the distinct ones in the sample of a file that does not fit
+    targets: np.ndarray  # the distinct ones in the sample
 
 
 class _Piece(NamedTuple):
@@ -38,18 +39,24 @@ class _Piece(NamedTuple):
 
 
 class Passes:
-    """What a `Stream` does. A given schema stays as it is; a new one grows with the file."""
+    """What a `Stream` does.
+
+    Attributes:
+        schema: The one given, or a new one. If it `grows`, it takes in each new feature.
+        target_rule: Marks the targets to refuse, and says why, while their lines are known.
+    """
 
     def __init__(
-        self, path: PathLike, options: Options, schema: Schema | None, memory: float
+        self, path: PathLike, options: Options, schema: Schema | None, memory: float, *, grows: bool
     ) -> None:
-        self._options = options
+        self._options, self._grows, self._is_new = options, grows, schema is None
+        self.target_rule: Callable[[np.ndarray], tuple[np.ndarray, str]] | None = None
         self._memory = int(memory * 2**20)
         self._chunk_bytes = max(1, self._memory // _CHUNKS_IN_MEMORY)
         piece_bytes = min(max(self._chunk_bytes // _PIECES_IN_CHUNK, 256), _MAX_PIECE_BYTES)
         source = Source(path)
         try:
-            self._reader = open_reader(source, self._options, copy.deepcopy(schema), piece_bytes)
+            self._reader = open_reader(source, self._options, schema, piece_bytes)
         except BaseException:
             source.close()
             raise
@@ -58,23 +65,22 @@ class Passes:
         if self._pipe is None:
             source.close()  # each pass opens the file anew
 
-        self.schema, self._is_training = self._reader.schema, schema is None
-        if self._is_training:
+        self.repeatable, self.schema = source.size is not None, self._reader.schema
+        if self._is_new:
             self.schema.scale = options.scale
-        if self.schema.index_base is None:
-            self.schema.index_base = options.index_base
         self._survey: Survey | None = None
         self._begun: tuple[collections.deque[_Piece], Iterator[_Piece]] | None = None
         self._warned = False
 
     def survey(self, *, limit: float | None = None) -> Survey:
-        """Read up to `limit` bytes, by default `memory`, and settle the schema on them.
+        """Read up to `limit` bytes, by default `memory` for training, and settle the schema.
 
         If the file is larger and its format allows, a sample from all over it is used instead.
         """
         if self._survey is not None:
             return self._survey
-        limit, parts = limit or self._memory, self._reader.parts
+        limit = limit or (self._memory if self._grows else self._chunk_bytes)
+        parts = self._reader.parts
         sample: Sequence[_Piece] = ()
         fits = False
         if not parts or (self._size or 0) <= limit:
@@ -97,15 +103,20 @@ class Passes:
             rows = tally.kept / fraction
 
         blocks = [piece.block for piece in sample if piece.block.rows]
-        if self._is_training:
-            self.schema.settle(blocks, self.name)
-            _warn_of_identifiers(self.schema, tally.kept, self.name)
-        self.schema.settle_index_base(blocks)
-        targets = None
-        if self._options.labelled and not fits:
-            targets = np.unique(np.concatenate([np.unique(self.schema.targets(b)) for b in blocks]))
-        self._survey = Survey(fits, None if rows is None else round(rows), targets)
+        self._settle(blocks, tally.kept)
+        targets = [np.unique(self.schema.targets(b)) for b in blocks if b.target is not None]
+        distinct = np.unique(np.concatenate(targets or [[]]))
+        self._survey = Survey(fits, None if rows is None else round(rows), distinct)
         return self._survey
+
+    def _settle(self, sample: list[Block], rows: int) -> None:
+        if self.schema.index_base is None and sample[0].as_written:
+            lowest = min(int(block.numbers.indices.min(initial=1)) for block in sample)
+            base = lowest if self._options.index_base is None else self._options.index_base
+            self.schema = dataclasses.replace(self.schema, index_base=base)
+        if self._is_new:
+            self.schema.settle(sample, self.name)
+            _warn_of_identifiers(self.schema, rows, self.name)
 
     def read(self) -> tuple[Any, Any]:
         """The whole file at once, whatever its size."""
@@ -165,7 +176,7 @@ class Passes:
 
     def _joined(self, pieces: Sequence[_Piece]) -> Block:
         block = join([piece.block for piece in pieces])
-        if self._is_training:
+        if self._grows:
             self.schema.grow([block], self.name)
         return block
 
@@ -173,7 +184,7 @@ class Passes:
         tally.require_rows(self.name)
         if not self._warned:
             self._warned = True
-            tally.warn(self.name)
+            tally.warn(self.name, knows_means=self.schema.means is not None)
 
     def _all_pieces(self, order: np.ndarray | None) -> Iterator[_Piece]:
         """One pass, which in the file's own order takes up what the survey has read."""
@@ -193,7 +204,13 @@ class Passes:
         source, self._pipe = self._pipe or Source(self._path), None
 
         def complete(task: Task, fraction_read: float | None) -> _Piece:
-            block, tally = handle_missing(task(), self._options.missing, self.schema)
+            (block, where), tally = handle_missing(task(), self._options.missing, self.schema)
+            if self.target_rule is not None and block.rows:
+                y = self.schema.targets(block)
+                bad, why = self.target_rule(y)
+                if bad.any():
+                    row = int(bad.argmax())
+                    raise InputError(f"{where(row)}: the target is {y[row].item()!r}, but {why}")
             return _Piece(block, tally, fraction_read)
 
         with contextlib.closing(source):
@@ -206,11 +223,13 @@ class Passes:
 def _take(pieces: Iterator[_Piece], limit: float) -> tuple[collections.deque[_Piece], bool]:
     """Pieces up to the first that passes `limit` bytes, and whether they are all there are."""
     taken: collections.deque[_Piece] = collections.deque()
-    for piece in pieces:
-        taken.append(piece)
-        limit -= piece.block.nbytes
-        if limit < 0:
-            return taken, False
+    with progress_bar(None, description="reading", unit=" rows") as bar:
+        for piece in pieces:
+            taken.append(piece)
+            bar.update(piece.block.rows)
+            limit -= piece.block.nbytes
+            if limit < 0:
+                return taken, False
     return taken, True
 
 

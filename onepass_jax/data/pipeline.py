@@ -1,5 +1,6 @@
 """Moving chunks from a file to a learner: threads, the shuffle buffer, and a check of the order."""
 
+import atexit
 import collections
 import os
 import queue
@@ -13,6 +14,7 @@ import numpy as np
 T = TypeVar("T")
 
 _MAX_WORKERS = 4
+_PATIENCE_SECONDS = 2
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
@@ -43,8 +45,16 @@ def prefetched(items: Generator[T, None, None]) -> Generator[T, None, None]:
         finally:
             items.close()
 
-    # A daemon, and never joined: it may be waiting on a pipe when the user interrupts.
-    threading.Thread(target=serve, name="onepass-read", daemon=True).start()
+    def stop() -> None:
+        requests.put(False)
+        if thread is not threading.current_thread():
+            thread.join(_PATIENCE_SECONDS)
+
+    # A daemon, as it may wait on a pipe for ever; but given time to end, since a daemon that is
+    # inside Arrow when Python exits aborts the process.
+    thread = threading.Thread(target=serve, name="onepass-read", daemon=True)
+    thread.start()
+    atexit.register(stop)
     try:
         requests.put(True)
         while not isinstance(answer := answers.get(), StopIteration):
@@ -53,7 +63,8 @@ def prefetched(items: Generator[T, None, None]) -> Generator[T, None, None]:
             requests.put(True)
             yield answer
     finally:
-        requests.put(False)
+        atexit.unregister(stop)
+        stop()
 
 
 def spread_order(count: int, rng: np.random.Generator) -> np.ndarray:

@@ -87,7 +87,6 @@ class Schema:
 
     def settle(self, sample: Sequence[Block], name: str) -> None:
         """Take from a sample of the training rows all that later rows must not change."""
-        self.settle_index_base(sample)
         self.grow(sample, name)
         for column in self.categories:
             counts = _count_words([block.words[column] for block in sample])
@@ -108,10 +107,6 @@ class Schema:
             squares = sum(np.nansum((block.numbers - means) ** 2, axis=0) for block in sample)
             deviations = np.sqrt(squares / np.maximum(present, 1))
             self.deviations = np.where(deviations > 1e-12 * abs(means), deviations, 1).tolist()
-
-    def settle_index_base(self, sample: Sequence[Block]) -> None:
-        if self.index_base is None and sample[0].as_written:
-            self.index_base = min(int(block.numbers.indices.min(initial=1)) for block in sample)
 
     def grow(self, blocks: Sequence[Block], name: str) -> None:
         """Add the features that these training rows are the first to have."""

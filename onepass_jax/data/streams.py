@@ -1,6 +1,8 @@
 """A file of any format and size as chunks of features and targets."""
 
+import copy
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -96,7 +98,12 @@ class Stream:
         options = Options(
             target, format, header, ignore, categorical, missing, scale, index_base, labelled
         )
-        self._passes = Passes(path, options, schema, memory)
+        self._path, self._options, self._schema, self._memory = path, options, schema, memory
+
+    @functools.cached_property
+    def _passes(self) -> Passes:
+        grows = self._schema is None
+        return Passes(self._path, self._options, self._schema, self._memory, grows=grows)
 
     @property
     def schema(self) -> Schema:
@@ -118,9 +125,18 @@ class Stream:
             yield X[order], None if y is None else y[order]
 
 
-def passes_of(stream: Stream) -> Passes:
-    """For `fit`, which needs more of a stream than its users do."""
-    return stream._passes
+def passes_of(
+    stream: Stream, schema: Schema | None = None, *, grows: bool = False, **changes: Any
+) -> Passes:
+    """For models, which need more of a stream than its users do, and may impose their schema.
+
+    If it `grows`, a copy of it takes in new features. `changes` then apply to the options.
+    """
+    if schema is None:
+        return stream._passes
+    options = dataclasses.replace(stream._options, **changes)
+    schema = copy.deepcopy(schema) if grows else schema
+    return Passes(stream._path, options, schema, stream._memory, grows=grows)
 
 
 def read(path: PathLike, **options: Any) -> Dataset:

@@ -1,16 +1,19 @@
 """`fit`."""
 
 import itertools
+import os
 import warnings
 from typing import Any
 
 from onepass_jax.core.errors import InputError, OnePassWarning, check_count
-from onepass_jax.linear import labels
+from onepass_jax.data.schema import Schema
+from onepass_jax.data.streams import Dataset
+from onepass_jax.linear import files, labels
 from onepass_jax.linear.epochs import Recorder
 from onepass_jax.linear.methods import learner_class
 from onepass_jax.linear.model import LinearModel
 from onepass_jax.linear.settings import Settings
-from onepass_jax.linear.sources import as_source
+from onepass_jax.linear.sources import Source, as_source
 from onepass_jax.linear.trainer import Trainer
 
 
@@ -28,7 +31,8 @@ def fit(
     sample_weight: Any = None,
     fit_intercept: bool = True,
     classes: Any = None,
-    test: tuple[Any, ...] | None = None,
+    target: str | int | None = None,
+    test: Any = None,
     track_cost: bool = False,
     eta0: float | None = None,
     power: float | None = None,
@@ -41,7 +45,8 @@ def fit(
 
     Args:
         X: Rows of features: a NumPy or JAX array, a SciPy sparse matrix or a pandas frame. Without
-            `y`, an iterable of chunks `(X, y)` or `(X, y, sample_weight)`, which may grow wider.
+            `y`: the path of a file of any size, an `op.data.Stream` or `Dataset`, or an iterable of
+            chunks `(X, y)` or `(X, y, sample_weight)`, which may grow wider.
         y: A label (of any type) or a number for each row.
         loss: "log", "hinge", "squared-hinge" or "smooth-hinge" for classes; "squared" or "poisson"
             for numbers. More than two classes use softmax for "log", else one against the rest.
@@ -56,7 +61,8 @@ def fit(
         sample_weight: A weight for each row; the mean loss is then the weighted mean.
         fit_intercept: If False, b is 0.
         classes: Every label, if the first chunk may lack some.
-        test: `(X, y)`, whose loss and error are added to the history after each epoch.
+        target: For the path of a table, the column to predict. `op.data.Stream` has more options.
+        test: `(X, y)` or a file, whose loss and error are added to the history after each epoch.
         track_cost: Add the training cost to the history too, which takes a pass of its own.
         eta0: SGD's gain after t steps is eta0/(1 + l2·eta0·t)^power. By default eta0 is searched
             for on the first 1,000 rows.
@@ -81,32 +87,52 @@ def fit(
     general = (loss, l2, method, engine, fit_intercept, shuffle, seed)
     settings = Settings(*general, eta0, power, average_start, intercept_gain, protocol, solver)
     holds_rows, epochs = learner_class(settings).holds_rows, check_count("epochs", epochs)
-    source = as_source(X, y, sample_weight)
+    if target is not None and not isinstance(X, str | os.PathLike):
+        raise InputError("target names a column of a file. Give a path, or pass it to the Stream.")
+    if files.is_file(X):
+        stream = files.as_stream(X, y, sample_weight, target=target)
+        source = files.training_source(stream, settings, classes)
+    else:
+        source = as_source(X, y, sample_weight)
     if not source.repeatable and not holds_rows and (epochs > 1 or track_cost):
         raise InputError(
-            "An iterator can be read only once, but epochs or track_cost asks for more. Pass a "
-            "list of chunks, or an object whose __iter__ starts afresh."
+            "An iterator or a long pipe can be read only once, but epochs or track_cost asks for "
+            "more. Pass a file, a list of chunks, or an object whose __iter__ starts afresh."
         )
-    chunks = (chunk for chunk in source.chunks() if len(chunk.y))
+    chunks = (chunk for chunk in source.to_learn(0) if len(chunk.y))
     first = next(chunks, None)
     if first is None:
         raise InputError("There are no rows to learn from. Check X.")
-    trainer = Trainer(settings, labels.find_classes(loss, first, classes))
-    names, test_source = first.feature_names, None
-    if test is not None:
-        if not isinstance(test, tuple | list) or len(test) not in (2, 3):
-            raise InputError("test must be a pair (X, y).")
-        test_source = as_source(*test, feature_names=names)
-        for chunk in test_source.chunks():  # better now than after the first epoch
-            labels.check_targets(chunk, loss, trainer.classes)
+    classes = (
+        labels.find_classes(loss, first, classes) if source.classes is None else source.classes
+    )
+    trainer, names = Trainer(settings, classes), first.feature_names
+    schema = source.schema or files.plain_schema(first.X.shape[1], names, classes)
+    test_source = None if test is None else _test_source(test, trainer, schema)
+    if test_source is not None and not test_source.repeatable and epochs > 1:
+        raise InputError("A long test file in a pipe can be read only once. Save it to a file.")
 
     recorder = Recorder([], test_source, track_cost)
     outcome = recorder.run_pass(trainer, source, itertools.chain([first], chunks), repeat=False)
     for _ in range(0 if holds_rows else epochs - 1):
-        outcome = recorder.run_pass(trainer, source, source.chunks(), repeat=True)
+        outcome = recorder.run_pass(trainer, source, source.to_learn(trainer.turn), repeat=True)
     for message in outcome.warnings:
         warnings.warn(message, OnePassWarning, stacklevel=2)
     state = None if holds_rows else trainer.state()
+    names = schema.feature_names
     return LinearModel(
-        settings, outcome, state, trainer.classes, names, trainer.pass_rows, recorder.history
+        settings, outcome, state, classes, names, trainer.pass_rows, recorder.history, source.schema
     )
+
+
+def _test_source(test: Any, trainer: Trainer, schema: Schema) -> Source:
+    if files.is_file(test):
+        stream = files.as_stream(test)
+        return files.held_out_source(stream, trainer.settings, trainer.classes, schema)
+    test = tuple(test) if isinstance(test, Dataset) else test
+    if not isinstance(test, tuple | list) or len(test) not in (2, 3):
+        raise InputError("test must be a pair (X, y), or a file.")
+    source = as_source(*test, feature_names=schema.feature_names)
+    for chunk in source.chunks():  # better now than after the first epoch
+        labels.check_targets(chunk, trainer.settings.loss, trainer.classes)
+    return source

@@ -52,7 +52,8 @@ class Recorder:
 
         recorded = len(self.history)
         trainer.begin_pass(repeat=repeat)
-        with progress_bar(source.rows, description=f"epoch {recorded + 1}", unit=" rows") as bar:
+        total = source.rows or source.estimated_rows
+        with progress_bar(total, description=f"epoch {recorded + 1}", unit=" rows") as bar:
             for chunk in chunks:
                 trainer.feed(chunk, advance=bar.update, last=len(chunk.y) == source.rows)
         outcome = trainer.end_pass(record)

@@ -60,16 +60,22 @@ def loss_for(name: str, classes: np.ndarray | None) -> Loss:
     return Loss(name, 1 if classes is None or len(classes) == 2 else len(classes))
 
 
-def check_targets(chunk: Chunk, loss: str, classes: np.ndarray | None) -> None:
-    y, first_row = chunk.y, chunk.first_row
+def bad_targets(loss: str, classes: np.ndarray | None, y: np.ndarray) -> tuple[np.ndarray, str]:
+    """Which targets the model cannot take, and why."""
     if classes is not None:
         shown = ", ".join(map(repr, classes[:10].tolist())) + ", ..." * (len(classes) > 10)
         why = f"the classes are {shown}. Correct it, or name every class with classes= in fit."
-        refuse_rows(~_among(y, classes), "y", y, first_row, why)
-    elif y.dtype.kind == "U":
-        raise InputError(f'y holds text, but loss="{loss}" needs numbers. For classes, use "log".')
-    elif loss == "poisson":
-        refuse_rows(y < 0, "y", y, first_row, 'a count cannot be negative. Try loss="squared".')
+        return ~_among(y, classes), why
+    if y.dtype.kind == "U":
+        why = f'y holds text, and loss="{loss}" needs numbers. For classes, use "log".'
+        return np.ones(len(y), bool), why
+    negative = y < 0 if loss == "poisson" else np.zeros(0, bool)
+    return negative, 'a count cannot be negative. Try loss="squared".'
+
+
+def check_targets(chunk: Chunk, loss: str, classes: np.ndarray | None) -> None:
+    bad, why = bad_targets(loss, classes, chunk.y)
+    refuse_rows(bad, "y", chunk.y, chunk.first_row, why)
 
 
 def _encode(y: np.ndarray, classes: np.ndarray | None) -> np.ndarray:

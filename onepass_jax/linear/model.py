@@ -9,10 +9,12 @@ import scipy.special
 
 from onepass_jax.core.errors import InputError, OnePassWarning
 from onepass_jax.core.files import PathLike, load_archive, save_archive
-from onepass_jax.linear import evaluation
+from onepass_jax.data.schema import Schema
+from onepass_jax.data.streams import passes_of
+from onepass_jax.linear import evaluation, files
 from onepass_jax.linear.epochs import Epoch, Recorder
 from onepass_jax.linear.evaluation import Evaluation
-from onepass_jax.linear.inputs import as_matrix
+from onepass_jax.linear.inputs import as_matrix, column_names
 from onepass_jax.linear.labels import loss_for
 from onepass_jax.linear.learner import Outcome, State, prefixed, section
 from onepass_jax.linear.losses import softmax
@@ -49,6 +51,17 @@ class LinearModel:
     feature_names: list[str] | None
     examples: int
     history: list[Epoch]
+    _schema: Schema | None = None  # if it was fitted to a file
+
+    @property
+    def schema(self) -> Schema:
+        """How a file is read for this model: its columns, categories, index base and scaling.
+
+        Every method that takes `X` also takes a path or a `Stream`, and reads it so. An array is
+        taken as it is: it must hold the features, scaled if the training file was.
+        """
+        width = self.coef.shape[-1]
+        return self._schema or files.plain_schema(width, self.feature_names, self.classes)
 
     @property
     def coef(self) -> np.ndarray:
@@ -96,6 +109,14 @@ class LinearModel:
         return f"LinearModel({facts}, features={self.coef.shape[-1]})"
 
     def _scores(self, X: Any) -> np.ndarray:
+        if files.is_file(X):
+            passes = passes_of(files.as_stream(X), self.schema, missing="impute", labelled=False)
+            return np.concatenate([self._scores(chunk) for chunk, _ in passes.chunks(None)])
+        if self.schema.scale and column_names(X):
+            raise InputError(
+                "The model was fitted to scaled features, and a frame would not be scaled. Save it "
+                "as CSV or Parquet, and pass the path."
+            )
         X = as_matrix(X, self.feature_names)
         if isinstance(X, np.ndarray) and X.shape[1] != self.coef.shape[-1]:
             warnings.warn(
@@ -129,7 +150,11 @@ class LinearModel:
 
     def evaluate(self, X: Any, y: Any = None, *, sample_weight: Any = None) -> Evaluation:
         """The mean `loss`, the `error` rate and the penalised `cost` on these rows."""
-        source = as_source(X, y, sample_weight, feature_names=self.feature_names)
+        if files.is_file(X):
+            stream = files.as_stream(X, y, sample_weight)
+            source = files.held_out_source(stream, self._settings, self.classes, self.schema)
+        else:
+            source = as_source(X, y, sample_weight, feature_names=self.feature_names)
         theta = self._outcome.theta
         return evaluation.evaluate(theta, source.chunks(), self._settings, self.classes)
 
@@ -141,9 +166,16 @@ class LinearModel:
                 "with resumable=False. Fit again on all the rows."
             )
         recorder = Recorder(self.history, test=None, track_cost=False)
-        source = as_source(X, y, sample_weight, feature_names=self.feature_names)
+        if files.is_file(X):
+            stream = files.as_stream(X, y, sample_weight)
+            source = files.training_source(stream, self._settings, self.classes, self.schema)
+        else:
+            source = as_source(X, y, sample_weight, feature_names=self.feature_names)
         trainer = Trainer.restore(self._settings, self.classes, self._state)
-        self._outcome = recorder.run_pass(trainer, source, source.chunks(), repeat=False)
+        chunks = source.to_learn(trainer.turn)
+        self._outcome = recorder.run_pass(trainer, source, chunks, repeat=False)
+        if files.is_file(X) and source.schema is not None:
+            self._schema, self.feature_names = source.schema, source.schema.feature_names
         self._state, self.history = trainer.state(), recorder.history
         self.examples += trainer.pass_rows
         for message in self._outcome.warnings:
@@ -167,6 +199,7 @@ class LinearModel:
             "feature_names": self.feature_names,
             "examples": self.examples,
             "history": [epoch._asdict() for epoch in self.history],
+            "schema": self._schema and vars(self._schema),
         }
         save_archive(path, kind=_KIND, version=_VERSION, metadata=metadata, arrays=arrays)
 
@@ -189,6 +222,7 @@ class LinearModel:
                 metadata["feature_names"],
                 metadata["examples"],
                 [Epoch(**epoch) for epoch in metadata["history"]],
+                Schema(**metadata["schema"]) if metadata.get("schema") else None,
             )
         except (KeyError, TypeError, ValueError) as error:
             raise InputError(f"{path} is damaged ({error}). Save the model again.") from error

@@ -3,16 +3,27 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import scipy.sparse
 
 from onepass_jax.core.errors import InputError
+from onepass_jax.data.schema import Schema
+from onepass_jax.data.streams import Dataset
 from onepass_jax.linear.inputs import Chunk, as_chunk
 
 
 class Source(NamedTuple):
     chunks: Callable[[], Iterable[Chunk]]  # starts a pass
-    rows: int | None = None  # if known: for the progress bar
+    rows: int | None = None  # if known exactly
     repeatable: bool = True
+    estimated_rows: int | None = None  # for the progress bar
+    shuffled: Callable[[int], Iterable[Chunk]] | None = None  # starts a pass in the nth order
+    schema: Schema | None = None  # of a file
+    classes: np.ndarray | None = None  # where they are known from more than the first chunk
+
+    def to_learn(self, turn: int) -> Iterable[Chunk]:
+        """The chunks of a training pass. They depend only on the source, the seed and `turn`."""
+        return self.chunks() if self.shuffled is None else self.shuffled(turn)
 
 
 def _stream(items: Iterable[Any], feature_names: list[str] | None) -> Iterator[Chunk]:
@@ -28,7 +39,9 @@ def _stream(items: Iterable[Any], feature_names: list[str] | None) -> Iterator[C
 def as_source(
     X: Any, y: Any = None, sample_weight: Any = None, *, feature_names: list[str] | None = None
 ) -> Source:
-    """Arrays or, without `y`, an iterable of chunks."""
+    """Arrays or, without `y`, a data set or an iterable of chunks."""
+    if isinstance(X, Dataset) and y is None:
+        return as_source(X.X, X.y, sample_weight)._replace(schema=X.schema)
     is_table = hasattr(X, "shape") or scipy.sparse.issparse(X) or not isinstance(X, Iterable)
     if y is not None or is_table:
         chunk = as_chunk(X, y, sample_weight, feature_names=feature_names)

@@ -76,12 +76,16 @@ class Trainer:
         else:
             self.head = rows.concatenate([part])
 
+    @property
+    def turn(self) -> int:
+        """The number of the random order for this pass."""
+        return 0 if self.settings.protocol else self.passes  # Bottou shuffles once
+
     def _order(self, size: int) -> np.ndarray | None:
         settings = self.settings
         if not settings.shuffle:
             return None
-        turn = 0 if settings.protocol else self.passes  # Bottou shuffles once
-        return permutation(size, np.random.default_rng([settings.seed, turn, self.chunks]))
+        return permutation(size, np.random.default_rng([settings.seed, self.turn, self.chunks]))
 
     def feed(self, chunk: Chunk, *, advance: Any = None, last: bool = False) -> None:
         """Learn from a chunk, shuffled if so set. `advance(rows)` is told of the progress."""

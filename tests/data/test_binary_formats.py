@@ -67,7 +67,8 @@ def test_labels_from_a_file_beside_or_named(saved):
 
 def test_text_labels_in_an_archive(saved):
     path = saved(written(np.savez, X=X[:2], kind=["cat", "dog"]))
-    assert op.data.read(path, target="kind").y.tolist() == ["cat", "dog"]
+    train = op.data.read(path, target="kind")
+    assert train.y.tolist() == op.data.read(path, schema=train.schema).y.tolist() == ["cat", "dog"]
 
 
 def test_real_mnist(data_dir):

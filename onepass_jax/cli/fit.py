@@ -1,0 +1,173 @@
+"""`onepass fit`."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from onepass_jax.cli.options import Format, Header, as_cell, check_destination
+from onepass_jax.core.errors import InputError
+
+if TYPE_CHECKING:
+    from onepass_jax.data import Stream
+    from onepass_jax.linear import LinearModel
+
+_PLAUSIBLE_CLASSES = 50
+
+
+def _columns(help: str) -> Any:
+    return typer.Option(metavar="COLUMN", help=f"{help} May be repeated.")
+
+
+def fit(
+    train: Annotated[str, typer.Argument(help="The training file, or - for standard input.")],
+    test: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Report the loss and error on this file.")
+    ] = None,
+    model: Annotated[Path | None, typer.Option(metavar="FILE", help="Save the model here.")] = None,
+    loss: Annotated[
+        str | None,
+        typer.Option(
+            help="log, hinge, squared-hinge or smooth-hinge for classes; squared or poisson for "
+            "numbers.  [default: log]"
+        ),
+    ] = None,
+    l2: Annotated[float, typer.Option(help="The penalty λ.")] = 1e-4,
+    method: Annotated[str, typer.Option(help="auto, sgd, asgd, newton or batch.")] = "auto",
+    epochs: Annotated[int, typer.Option(help="The number of passes.")] = 1,
+    eta0: Annotated[
+        float | None, typer.Option(help="The first gain of sgd or asgd.  [default: searched for]")
+    ] = None,
+    intercept: Annotated[bool, typer.Option(help="Fit an intercept.")] = True,
+    shuffle: Annotated[bool, typer.Option(help="Learn from the rows in a random order.")] = True,
+    seed: Annotated[int, typer.Option(help="The seed of that order.")] = 0,
+    target: Annotated[
+        str | None,
+        typer.Option(
+            metavar="COLUMN",
+            help="The column to predict, by name or by number from 0.  [default: the one named "
+            "target, label or class, or else the last]",
+        ),
+    ] = None,
+    ignore: Annotated[list[str] | None, _columns("Leave this column out.")] = None,
+    categorical: Annotated[list[str] | None, _columns("Treat its numbers as categories.")] = None,
+    missing: Annotated[
+        str, typer.Option(help="For a row with a missing cell: drop, impute or error.")
+    ] = "drop",
+    scale: Annotated[
+        str | None, typer.Option(help="standard (each column) or unit (each row).  [default: none]")
+    ] = None,
+    classes: Annotated[
+        str | None,
+        typer.Option(metavar="A,B,...", help="Every label, if a large file has some only late."),
+    ] = None,
+    header: Header = None,
+    file_format: Format = None,
+    index_base: Annotated[
+        int | None, typer.Option(help="The first LIBSVM index.  [default: 0 if it occurs, else 1]")
+    ] = None,
+    memory: Annotated[float, typer.Option(metavar="MIB", help="Room for shuffling.")] = 256,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Fit a linear model to a file of any size.
+
+    It may be LIBSVM, CSV, Parquet, .npy, .npz or IDX, and compressed with gzip, bzip2 or xz.
+    """
+    if train == test == "-":
+        raise InputError("Standard input can be the training file or the test file, not both.")
+    if model is not None:
+        check_destination(model, [train, test])
+
+    from onepass_jax import linear
+    from onepass_jax.data import Stream
+
+    shared: dict[str, Any] = {
+        "missing": missing,
+        "header": header,
+        "format": file_format,
+        "memory": memory,
+    }
+    stream = Stream(
+        train,
+        target=target,
+        ignore=ignore or (),
+        categorical=categorical or (),
+        scale=scale,
+        index_base=index_base,
+        **shared,
+    )
+    if loss is None and classes is None:
+        _refuse_a_quantity(stream)
+    fitted = linear.fit(
+        stream,
+        loss=loss or "log",
+        l2=l2,
+        method=method,
+        epochs=epochs,
+        eta0=eta0,
+        fit_intercept=intercept,
+        shuffle=shuffle,
+        seed=seed,
+        classes=None if classes is None else _labels(classes, stream),
+        test=None if test is None else Stream(test, **shared),
+    )
+    if model is not None:
+        fitted.save(model, resumable=False)
+    report = _report(fitted)
+    print(json.dumps(report) if as_json else _as_text(report))
+
+
+def _refuse_a_quantity(stream: "Stream") -> None:
+    """With no loss named, a column of prices must not become a thousand classes."""
+    from onepass_jax.data.streams import passes_of
+
+    passes = passes_of(stream)
+    targets = passes.survey().targets
+    if targets.dtype.kind == "f" and len(targets) > _PLAUSIBLE_CLASSES:
+        raise InputError(
+            f"{passes.name}: the target {passes.schema.target or 'label'!r} has {len(targets):,} "
+            "different numbers. To predict a number, give --loss squared or --loss poisson; if "
+            "they are classes, give --loss log."
+        )
+
+
+def _labels(listed: str, stream: "Stream") -> list[Any]:
+    words = [word.strip() for word in listed.split(",")]
+    if stream.schema.labels is not None:
+        return words
+    try:
+        return [float(word) for word in words]
+    except ValueError:
+        raise InputError(f"The labels are numbers, but --classes is {listed!r}.") from None
+
+
+def _report(model: "LinearModel") -> dict[str, Any]:
+    last = model.history[-1]
+    return {
+        "examples": model.examples,
+        "features": model.coef.shape[-1],
+        "target": model.schema.target,
+        "classes": None if model.classes is None else model.classes.tolist(),
+        "loss": model.loss,
+        "l2": model.l2,
+        "rule": model.rule,
+        "seconds": last.seconds,
+        "progressive_loss": model.progressive_loss,
+        "test_loss": last.test_loss,
+        "test_error": last.test_error,
+    }
+
+
+def _as_text(report: dict[str, Any]) -> str:
+    def show(key: str, value: Any) -> str:
+        if key == "classes":
+            return ", ".join(map(as_cell, value)) if len(value) <= 10 else str(len(value))
+        if key == "test_error":
+            return f"{value:.2%}"
+        if isinstance(value, float):
+            return f"{value:.2f}" if key == "seconds" else f"{value:.6g}"
+        return f"{value:,}" if isinstance(value, int) else value
+
+    known = ((key, value) for key, value in report.items() if value is not None)
+    return "\n".join(f"{key.replace('_', ' '):<18}{show(key, value)}" for key, value in known)

@@ -1,0 +1,53 @@
+"""`onepass predict`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from onepass_jax.cli.options import Format, Header, as_cell
+from onepass_jax.core.errors import InputError
+from onepass_jax.core.progress import progress_bar
+
+
+def predict(
+    model: Annotated[Path, typer.Argument(help="A file that `onepass fit --model` wrote.")],
+    file: Annotated[str, typer.Argument(help="The rows to predict, or - for standard input.")],
+    probabilities: Annotated[
+        bool,
+        typer.Option("--probabilities", help="Print each class's probability, in sorted order."),
+    ] = False,
+    scores: Annotated[bool, typer.Option("--scores", help="Print the scores w·x + b.")] = False,
+    header: Header = None,
+    file_format: Format = None,
+) -> None:
+    """Print a prediction for each row of a file, one a line.
+
+    The model knows how its training file was read. The target column may be absent, and a missing
+    cell takes its column's training mean or commonest category.
+    """
+    if probabilities and scores:
+        raise InputError("Give --probabilities or --scores, not both.")
+
+    from onepass_jax.data import Stream
+    from onepass_jax.linear import LinearModel
+
+    fitted = LinearModel.load(model)
+    compute = fitted.decision_function if scores else fitted.predict
+    compute = fitted.predict_proba if probabilities else compute
+    rows = Stream(
+        file,
+        schema=fitted.schema,
+        missing="impute",
+        labelled=False,
+        header=header,
+        format=file_format,
+    )
+    show = False if sys.stdout.isatty() else None
+    with progress_bar(None, description="predicting", unit=" rows", show=show) as bar:
+        for X, _ in rows:
+            columns = compute(X).reshape(X.shape[0], -1).T.tolist()
+            cells = zip(*(map(as_cell, column) for column in columns), strict=True)
+            sys.stdout.write("\n".join(map("\t".join, cells)) + "\n")
+            bar.update(X.shape[0])

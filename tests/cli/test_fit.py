@@ -1,0 +1,118 @@
+import bz2
+import gzip
+import json
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import onepass_jax as op
+
+COMMAND = [sys.executable, "-m", "onepass_jax", "fit"]
+ROWS = b"".join(b"%d 1:%d 2:1\n" % (row % 2, row % 2 + row % 3) for row in range(600))
+
+
+@pytest.fixture
+def train(tmp_path):
+    (tmp_path / "train.svm").write_bytes(ROWS)
+    return tmp_path / "train.svm"
+
+
+def test_a9a_reaches_the_known_optimum(onepass, data_dir):
+    files = [data_dir / "a9a/a9a.bz2", "--test", data_dir / "a9a/a9a.t.bz2"]
+    report = json.loads(onepass("fit", *files, "--method", "batch", "--json").stdout)
+    assert (report["examples"], report["features"]) == (32_561, 123)
+    assert report["test_loss"] == pytest.approx(0.323835, abs=1e-5)
+    assert report["test_error"] == pytest.approx(0.1502, abs=1e-4)
+
+
+def test_a_table_with_text_and_missing_cells(onepass, data_dir, tmp_path):
+    housing = data_dir / "california_housing/housing.csv.gz"
+    arguments = ["fit", housing, "--target", "Median House Value", "--model", tmp_path / "model"]
+    refused = onepass(*arguments)
+    assert (refused.status, "--loss squared" in refused.stderr) == (2, True)
+    status, stdout, stderr = onepass(*arguments, "--loss", "squared", "--scale", "standard")
+    assert status == 0
+    assert "left out 207 of 20,640 rows" in stderr
+    assert stdout.split()[:6] == [
+        "examples",
+        "20,433",
+        "features",
+        "12",
+        "target",
+        "median_house_value",
+    ]
+    assert len(onepass("predict", tmp_path / "model", housing).stdout.splitlines()) == 20_640
+
+
+def test_options_reach_the_fit(onepass, train, tmp_path):
+    options = "--method sgd --loss hinge --l2 0.01 --epochs 2 --seed 3 --eta0 0.1 --no-intercept"
+    onepass("fit", train, *options.split(), "--index-base", 0, "--model", tmp_path / "model")
+    X, y = op.data.read_libsvm(train, index_base=0)
+    expected = op.fit(
+        X, y, method="sgd", loss="hinge", l2=0.01, epochs=2, seed=3, eta0=0.1, fit_intercept=False
+    )
+    np.testing.assert_array_equal(op.LinearModel.load(tmp_path / "model").coef, expected.coef)
+    report = onepass("fit", train, "--method", "asgd", "--classes", "0, 1,2", "--json").stdout
+    assert json.loads(report)["classes"] == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (ROWS + b"1 2:x\n", "line 601: the value"),
+        (bz2.compress(ROWS)[:-10], "is truncated"),
+        (b"", "line 1: the file is empty"),
+        (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "binary file"),
+        (b"1 1:1\n1 2:1\n", "only one class"),
+    ],
+    ids=["malformed", "truncated", "empty", "binary", "one class"],
+)
+def test_bad_input_leaves_the_old_model(onepass, train, tmp_path, content, message):
+    train.write_bytes(content)
+    (tmp_path / "model").write_text("old")
+    status, stdout, stderr = onepass("fit", train, "--model", tmp_path / "model")
+    assert (status, stdout) == (2, "")
+    assert str(train) in stderr
+    assert message in stderr
+    assert (tmp_path / "model").read_text() == "old"
+
+
+def test_divergence_has_status_1(onepass, train):
+    options = ["--loss", "squared", "--method", "sgd", "--eta0", 100, "--l2", 0]
+    assert onepass("fit", train, *options).status == 1
+
+
+def test_the_model_must_have_a_place_of_its_own(onepass, train, tmp_path):
+    assert "would overwrite" in onepass("fit", train, "--model", train).stderr
+    assert "folder that exists" in onepass("fit", train, "--model", tmp_path / "no/model").stderr
+    assert train.read_bytes() == ROWS
+
+
+def test_a_compressed_pipe_and_no_jax():
+    script = "import atexit, sys; atexit.register(lambda: print('jax' in sys.modules)); "
+    script += "from onepass_jax.cli.app import main; main(['fit', '-', '--method=asgd', '--json'])"
+    done = subprocess.run(
+        [sys.executable, "-c", script], input=gzip.compress(ROWS), capture_output=True, check=True
+    )
+    report, imported_jax = done.stdout.splitlines()
+    assert (json.loads(report)["examples"], imported_jax) == (600, b"False")
+
+
+@pytest.mark.slow
+def test_an_interrupt_in_mid_stream_leaves_the_old_model(tmp_path):
+    (tmp_path / "model").write_text("old")
+    command = [*COMMAND, "-", "--method=asgd", "--memory=4", "--model", tmp_path / "model"]
+    with subprocess.Popen(
+        command,
+        stdin=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
+    ) as process:
+        process.stdin.write(ROWS * 1500)  # returns once nearly all is read; the pipe stays open
+        process.send_signal(signal.SIGINT)
+        assert process.wait(60) == 130
+        assert b"Traceback" not in process.stderr.read()
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]

@@ -1,0 +1,66 @@
+import numpy as np
+import pytest
+import scipy.special
+
+import onepass_jax as op
+
+
+@pytest.fixture
+def predict(onepass, tmp_path):
+    """Fit to the first text, and predict the second."""
+
+    def run(train, rows, fit=(), flags=()):
+        (tmp_path / "train").write_text(train, "utf-8")
+        (tmp_path / "rows").write_text(rows, "utf-8")
+        model = tmp_path / "model"
+        assert not onepass(
+            "fit", tmp_path / "train", "--method=batch", "--model", model, *fit
+        ).status
+        return onepass("predict", model, tmp_path / "rows", *flags)
+
+    return run
+
+
+PETS = "weight,coat,Barks\n4,tabby,No\n5,plain,No\n30,plain,Yes\n22,spotted,Yes\n"
+
+
+def test_labels_come_back_as_they_were_written(predict):
+    assert predict(PETS, "coat;weight\nplain;28,5\ntabby;3\n").stdout == "Yes\nNo\n"
+    assert predict("1.0 1:1\n2.0 2:1\n", "2:1\n1:1\n").stdout == "2\n1\n"
+
+
+def test_every_row_gets_a_line(predict):
+    train = "x,kind,y\n0,a,1\n2,a,5\n4,a,9\n2,b,15\n"  # y = 1 + 2x + 10·[b]
+    rows = "y,kind,x\n,b,1\n?,b,\n,,3\n7,new,0\n"
+    status, stdout, stderr = predict(train, rows, ["--loss=squared", "--l2=0", "--scale=standard"])
+    assert status == 0
+    np.testing.assert_allclose(np.array(stdout.split(), float), [13, 15, 7, 1], atol=1e-6)
+    assert "filled missing cells in 2 of 4 rows" in stderr
+    assert "training did not have (1 in 'kind')" in stderr
+
+
+def test_the_index_base_is_the_training_files(predict):
+    train = "-1 0:1\n+1 1:1\n-1 2:1\n"
+    assert predict(train, "0 1:1\n0 2:1 50:9\n").stdout == "1\n-1\n"
+
+
+def test_probabilities_and_scores(predict):
+    scores = np.loadtxt(predict(PETS, PETS, flags=["--scores"]).stdout.splitlines())
+    shares = np.loadtxt(predict(PETS, PETS, flags=["--probabilities"]).stdout.splitlines())
+    assert np.sign(scores).tolist() == [-1, -1, 1, 1]
+    np.testing.assert_allclose(shares, scipy.special.expit(np.outer(scores, [-1, 1])))
+
+
+def test_a_model_fitted_to_arrays(onepass, tmp_path):
+    op.fit([[0, 1], [1, 0]], ["a", "b"], method="batch").save(tmp_path / "model")
+    (tmp_path / "rows").write_text("5,0\n0,5\n")
+    assert onepass("predict", tmp_path / "model", tmp_path / "rows").stdout == "b\na\n"
+
+
+def test_bad_input(predict, onepass, tmp_path):
+    status, stdout, stderr = predict(PETS, "weight,colour\n3,red\n")
+    assert (status, stdout) == (2, "")
+    assert "no column 'coat'" in stderr
+    status, _, stderr = onepass("predict", tmp_path / "train", tmp_path / "rows")
+    assert status == 2
+    assert "is not a linear model" in stderr
