@@ -1,6 +1,6 @@
 """The CRF on CoNLL-2000: its speed beside python-crfsuite, and the accuracy of each method.
 
-Usage: python -m experiments.benchmarks.crf [speed] [jax] [one-pass] [epochs] [batch]
+Usage: python -m experiments.benchmarks.crf [speed] [jax] [held-out] [one-pass] [epochs] [batch]
 """
 
 import json
@@ -42,7 +42,7 @@ def speed():
         yield Figure(f"{method}: peak memory", usage.peak_mib, "MiB", at_most=1024)
     yield Figure("CRFsuite: an epoch of l2sgd", theirs["epoch_seconds"], "s")
     for method in ("sgd", "asgd"):
-        seconds = epoch_seconds(crf.fit(train, method=method, epochs=6))
+        seconds = epoch_seconds(crf.fit(train, method=method, epochs=4))
         yield Figure(f"{method}: an epoch", seconds, "s")
         yield Figure(
             f"{method}: speed-up of an epoch", theirs["epoch_seconds"] / seconds, at_least=2
@@ -60,12 +60,24 @@ def describe(name, record):
     print(f"F1 {record.test_f1:.2f}, {record.seconds:.1f} s", flush=True)
 
 
+def compare_one_pass(runs):
+    """Each method's F1 after one pass, over runs of (training sentences, test sentences, seed)."""
+    for method in ("auto", "asgd", "sgd"):
+        models = (crf.fit(train, method=method, seed=seed, test=test) for train, test, seed in runs)
+        scores = np.array([model.history[0].test_f1 for model in models])
+        print(f"{method}: mean F1 {scores.mean():.2f} of {scores.round(2)}", flush=True)
+
+
+def held_out():
+    """On the fifths of the training file by which the one-pass rule was chosen."""
+    train = crf.read_columns(files()[0])
+    fifth = np.arange(len(train)) * 5 // len(train)
+    compare_one_pass([(train[fifth != k], train[fifth == k], 0) for k in (0, 2, 4)])
+
+
 def one_pass():
     train, test = map(crf.read_columns, files())
-    for method in ("auto", "asgd", "sgd"):
-        for seed in range(5):
-            model = crf.fit(train, method=method, seed=seed, test=test)
-            describe(f"{method}, seed {seed}", model.history[0])
+    compare_one_pass([(train, test, seed) for seed in range(5)])
 
 
 def epochs():
@@ -81,12 +93,12 @@ def batch():
     last, evaluation = model.history[-1], model.evaluate(test)
     last = last._replace(test_loss=evaluation.loss, test_f1=evaluation.f1)
     describe(f"L-BFGS, {last.epoch} iterations", last)
-    print(evaluation)
 
 
 PARTS = {
     "speed": lambda: report(speed()),
     "jax": lambda: report(jax()),
+    "held-out": held_out,
     "one-pass": one_pass,
     "epochs": epochs,
     "batch": batch,

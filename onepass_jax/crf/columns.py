@@ -11,14 +11,13 @@ from onepass_jax.crf.corpus import Corpus, encode
 from onepass_jax.crf.scores import OUTSIDE
 from onepass_jax.data.opening import display_name, open_text
 
-_DOCUMENT_START = b"-DOCSTART-"
-
 
 def read_columns(path: PathLike) -> Corpus:
     r"""Read sentences from a file with a token a line and a blank line after each sentence.
 
     Tabs or spaces separate the columns, and the label, if any, is the last. Where every line has
-    its columns between tabs, a column may hold spaces. A `-DOCSTART-` line counts as a blank one.
+    its columns between tabs, a column may hold spaces, and lines that start with `#` and have no
+    tab may precede a sentence as comments. A `-DOCSTART-` line counts as a blank one.
 
     Args:
         path: A text file, which may be compressed, or "-" for standard input.
@@ -45,42 +44,48 @@ class ColumnFile:
         # As bytes, because they split at ASCII blanks only: a no-break space can be a token.
         with open_text(path) as file:
             self._lines = [line.encode().rstrip() for line in file]
+        self._numbers = [i for i, line in enumerate(self._lines) if line and not _is_marker(line)]
+        if not self._numbers:
+            raise InputError(f"{self._name} holds no token. Check the path.")
+        untabbed = [i for i in self._numbers if b"\t" not in self._lines[i].lstrip()]
+        if len(untabbed) < len(self._numbers) and all(map(self._may_be_comment, untabbed)):
+            self._numbers, untabbed = sorted(set(self._numbers) - set(untabbed)), []
+        self._tabbed = 2 * len(untabbed) < len(self._numbers)
         try:
             self.corpus = self._parse(bytes.split)
         except InputError:
-            tabbed = [b"\t" in line.lstrip() for line in self._lines if _is_token(line)]
-            if 2 * sum(tabbed) <= len(tabbed):
+            if not self._tabbed:
                 raise
             self.corpus = self._parse(_tab_cells)
 
     def with_column(self, values: Iterable[str]) -> Iterator[bytes]:
         """The lines in UTF-8, each token's with its value appended after the file's separator."""
-        values = iter(values)
-        separator = b"\t" if b"\t" in next(filter(_is_token, self._lines)) else b" "
-        for line in self._lines:
-            if line:
-                line += separator + (next(values) if _is_token(line) else OUTSIDE).encode()
+        added = dict(zip(self._numbers, values, strict=True))
+        separator = b"\t" if self._tabbed else b" "
+        for number, line in enumerate(self._lines):
+            if number in added or _is_marker(line):
+                line += separator + added.get(number, OUTSIDE).encode()
             yield line + b"\n"
+
+    def _may_be_comment(self, number: int) -> bool:
+        """Whether the line starts with #, and is not inside a sentence. Elsewhere # is a token."""
+        before = self._lines[number - 1] if number else b""
+        return self._lines[number].startswith(b"#") and (b"\t" not in before or _is_marker(before))
 
     def _parse(self, split: Callable[[bytes], list[bytes]]) -> Corpus:
         widths: list[int] = []
 
         def rows() -> Iterator[list[bytes]]:
-            for line in self._lines:
-                cells = split(line) if _is_token(line) else []
-                widths.append(len(cells))
+            for number in self._numbers:
+                widths.append(len(cells := split(self._lines[number])))
                 yield cells
 
-        vocabulary, codes = encode(itertools.chain.from_iterable(rows()))
-        numbers = np.flatnonzero(widths)
-        if not len(numbers):
-            raise InputError(f"{self._name} holds no token. Check the path.")
-        width = self._check_widths(np.array(widths)[numbers], numbers)
+        words, codes = encode(itertools.chain.from_iterable(rows()))
+        numbers = np.array(self._numbers)
+        codes = codes.reshape(-1, self._check_widths(np.array(widths), numbers))
         starts = np.flatnonzero(np.diff(numbers, prepend=-2, append=numbers[-1] + 2) > 1)
         origin = f"{self._name}, line {numbers[0] + 1}"
-        return Corpus(
-            [word.decode() for word in vocabulary], codes.reshape(-1, width), starts, origin
-        )
+        return Corpus([word.decode() for word in words], codes, starts, origin)
 
     def _check_widths(self, widths: np.ndarray, numbers: np.ndarray) -> int:
         counts = np.bincount(widths)
@@ -96,8 +101,8 @@ class ColumnFile:
         return int(width)
 
 
-def _is_token(line: bytes) -> bool:
-    return bool(line) and not line.lstrip().startswith(_DOCUMENT_START)
+def _is_marker(line: bytes) -> bool:
+    return line.lstrip().startswith(b"-DOCSTART-")
 
 
 def _tab_cells(line: bytes) -> list[bytes]:

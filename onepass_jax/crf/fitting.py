@@ -19,6 +19,7 @@ from onepass_jax.core.errors import (
     check_count,
 )
 from onepass_jax.core.files import PathLike
+from onepass_jax.core.memory import require_memory
 from onepass_jax.crf.corpus import Corpus
 from onepass_jax.crf.features import Chains, Features
 from onepass_jax.crf.model import CRFModel, Epoch, Judge, Sentences, cost_and_loss, to_corpus
@@ -103,6 +104,11 @@ def fit(
             f"No attribute occurs {min_count} times, so the model ignores the tokens. Lower "
             "min_count, or give more sentences or templates."
         )
+    require_memory(
+        8 * math.prod(features.shape) * (50 if method == "batch" else 6),  # copies of the weights
+        f"Training {math.prod(features.shape):,} weights",
+        "Raise min_count, or use fewer templates or labels.",
+    )
     judge = None if test is None else Judge(features, to_corpus(test))
     module = importlib.import_module(f"onepass_jax.crf.{engine}_engine")
     trainer = Trainer(module, chains, features.shape, c, shuffle, seed, average_start, eta0)

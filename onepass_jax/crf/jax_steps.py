@@ -1,12 +1,12 @@
 """The training rules as pure JAX steps on one sentence, padded to a static length."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from onepass_jax.crf import rules
 from onepass_jax.crf.chain import log_likelihood
@@ -34,7 +34,7 @@ class Sentence:
     def pool(self, per_link: jax.Array) -> jax.Array:
         """Sum a value of each link into its row of scores."""
         per_link = jnp.where(self.present[:, None], per_link, 0)
-        parts = jnp.split(per_link, [np.prod(self._blocks[0])])
+        parts = jnp.split(per_link, [math.prod(self._blocks[0])])
         shapes = [(*block, per_link.shape[1]) for block in self._blocks]
         return jnp.concatenate([a.reshape(s).sum(1) for a, s in zip(parts, shapes, strict=True)])
 

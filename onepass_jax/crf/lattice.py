@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from onepass_jax.core.memory import require_memory
 from onepass_jax.crf.features import ABSENT, Chains
 from onepass_jax.linear.kernels.compiler import helper, kernel, prefetch_range
 
@@ -34,6 +35,11 @@ def new_lattice(chains: Chains, labels: int) -> Lattice:
     length = int(np.diff(chains.starts).max(initial=1))
     pair_rows = labels * (1 if chains.shared else length)
     links = length * chains.unary.shape[1] + pair_rows * chains.pairs.shape[1]
+    require_memory(
+        8 * (links + labels * (3 * length + 2 * pair_rows)),
+        f"A sentence of {length:,} tokens with {labels:,} labels",
+        "Split it with blank lines, or use no B template that has a macro.",
+    )
     return Lattice(
         links=np.empty((links, 2), np.uint32),
         scores=np.empty((length + pair_rows, labels)),

@@ -56,7 +56,7 @@ def chunk_scores(true: Iterable[Sequence[str]], predicted: Iterable[Sequence[str
             )
     tags, codes = encode([str(tag) for sentence in true + predicted for tag in sentence])
     starts = np.cumsum([0, *map(len, true)])
-    return score_codes(tags, *codes.reshape(2, -1), starts)
+    return score_codes(tags, codes[: starts[-1]], codes[starts[-1] :], starts)
 
 
 def score_codes(

@@ -51,9 +51,9 @@ def test_tag_adds_one_column_and_keeps_the_rest(onepass, monkeypatch):
     tagged = [[(*token, token[-1]) for token in sentence] for sentence in TEST]
     assert onepass("crf", "tag", "model", "test.txt").stdout == spell(tagged)
 
-    text = "-DOCSTART-\t-X-\r\n\r\n\r\n東京\tD\r\nw2\tV"
+    text = "-DOCSTART-\t-X-\r\n\r\n\r\n# id = 1\r\n東京\tD\r\nw2\tV"
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(text.encode())))
-    expected = "-DOCSTART-\t-X-\tO\n\n\n東京\tD\tB-NP\nw2\tV\tO\n"
+    expected = "-DOCSTART-\t-X-\tO\n\n\n# id = 1\n東京\tD\tB-NP\nw2\tV\tO\n"
     assert onepass("crf", "tag", "model", "-").stdout == expected
 
 

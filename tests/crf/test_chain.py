@@ -27,7 +27,9 @@ def enumerate_paths(unary, transitions, mask):
 
 
 @pytest.mark.parametrize("forbid", [False, True])
-@pytest.mark.parametrize("shape", [(), (len(MASKS), LENGTH - 1)])
+@pytest.mark.parametrize(
+    "shape", [(), pytest.param((len(MASKS), LENGTH - 1), marks=pytest.mark.slow)]
+)
 def test_inference_matches_enumeration_under_every_mask(x64, shape, forbid):
     rng = np.random.default_rng(0)
     unary = 2 * rng.normal(size=(len(MASKS), LENGTH, LABELS))

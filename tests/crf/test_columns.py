@@ -35,6 +35,8 @@ def read(tmp_path_factory):
         TEXT.replace("\n", " \t\n  "),
         "\n\n" + TEXT.replace("\n\n", "\n\n\n") + "\n\n",
         "-DOCSTART- -X- -X- O\n\n" + TEXT.replace("\n\n", "\n-DOCSTART-\n"),
+        "# doc\n# id 1\n" + TEXT.replace(" ", "\t").replace("\n\n", "\n\n# text = 東 京\n"),
+        TEXT.replace(" ", "\t").replace("#\t#\tO", "# # O"),
         TEXT.encode("utf-8-sig"),
         TEXT.encode("utf-16"),
         *(module.compress(TEXT.encode()) for module in (gzip, bz2, lzma)),

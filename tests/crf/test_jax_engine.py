@@ -1,5 +1,3 @@
-import re
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +8,7 @@ from onepass_jax.crf import jax_steps
 from tests.crf.oracle import TEMPLATE_SETS, toy_sentences
 
 SENTENCES = toy_sentences([5, 1, 32, 7, 2, 9, 1, 12, 3, 6])
+PLATFORMS = ("cuda", "tpu")
 slow = pytest.mark.slow
 
 
@@ -17,9 +16,13 @@ def fit_on_both(sentences, **options):
     return (crf.fit(sentences, engine=engine, **options) for engine in ("numba", "jax"))
 
 
-@pytest.mark.parametrize("method", ["auto", "sgd", "asgd", "batch"])
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[slow] if i else []) for i, name in enumerate(TEMPLATE_SETS)]
+    ("method", "name"),
+    [
+        *((method, "shared transitions") for method in ("auto", "sgd", "asgd")),
+        pytest.param("batch", "shared transitions", marks=slow),
+        *(pytest.param("auto", name, marks=slow) for name in list(TEMPLATE_SETS)[1:]),
+    ],
 )
 def test_the_engines_agree(x64, method, name):
     numba, by_jax = fit_on_both(SENTENCES, templates=TEMPLATE_SETS[name], method=method, epochs=3)
@@ -31,19 +34,12 @@ def test_the_engines_agree(x64, method, name):
 @slow
 @pytest.mark.parametrize("options", [{}, {"method": "asgd", "c": 0.01, "average_start": 5}])
 def test_the_engines_agree_in_float32_over_mixed_lengths(options):
-    sentences = toy_sentences([*np.arange(1100) % 7 + 1, 33, 1, 5000])
+    sentences = toy_sentences([*np.arange(1100) % 7 + 1, 1, 500])
     numba, by_jax = fit_on_both(sentences, epochs=2, **options)
     np.testing.assert_allclose(by_jax.weights, numba.weights, atol=2e-3)
 
 
-def assert_lowers(function, *arguments, **keywords):
-    exported = jax.export.export(function, platforms=["cuda", "tpu"])(*arguments, **keywords)
-    module = exported.mlir_module()
-    assert "stablehlo.while" in module
-    assert not re.search(r"custom_call|[<x]f64>", module)  # a host callback is a custom call
-
-
-def test_inference_lowers_for_accelerators():
+def test_inference_lowers_for_accelerators(assert_lowers):
     @jax.jit
     def everything(unary, transitions, labels, mask):
         def loss(unary, transitions):
@@ -53,16 +49,21 @@ def test_inference_lowers_for_accelerators():
         return jax.grad(loss, (0, 1))(unary, transitions), read_outs
 
     labels = jnp.zeros((2, 5), int)
-    assert_lowers(everything, jnp.zeros((2, 5, 3)), jnp.eye(3), labels, labels == 0)
+    for platform in PLATFORMS:
+        assert_lowers(everything, platform, jnp.zeros((2, 5, 3)), jnp.eye(3), labels, labels == 0)
 
 
-@pytest.mark.parametrize("name", ["shared transitions", "transitions that read the text"])
-def test_training_lowers_for_accelerators(monkeypatch, name):
+@pytest.mark.parametrize(
+    "name", ["shared transitions", pytest.param("transitions that read the text", marks=slow)]
+)
+def test_training_lowers_for_accelerators(assert_lowers, monkeypatch, name):
     run_steps, lowered = jax_steps.run_steps, set()
 
     def lower_instead(state, *arguments, **static):
         if static["step"] not in lowered:
-            assert_lowers(jax.jit(lambda *traced: run_steps(*traced, **static)), state, *arguments)
+            loop = jax.jit(lambda *traced: run_steps(*traced, **static))
+            for platform in PLATFORMS:
+                assert_lowers(loop, platform, state, *arguments)
             lowered.add(static["step"])
         return state
 

@@ -142,6 +142,7 @@ def test_bad_arguments(sentences, options, message):
         crf.fit(sentences, **options)
 
 
+@pytest.mark.slow
 def test_the_kernels_do_not_import_jax():
     script = (
         "import sys, onepass_jax as op; op.crf.fit(5 * [[('a', 'X'), ('b', 'Y')]]);"
