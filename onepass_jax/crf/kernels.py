@@ -35,6 +35,21 @@ def _spread(lattice: Lattice, count: int, factor: float, target: np.ndarray) -> 
 
 
 @kernel
+def _spread_twice(
+    lattice: Lattice, count: int, to_w: float, W: np.ndarray, to_u: float, U: np.ndarray
+) -> None:
+    """`_spread` to two targets in one loop, where the wait for U overlaps the work on W."""
+    links, gradient = lattice.links, lattice.gradient
+    for link in range(count):
+        row, slot = links[link, 0], links[link, 1]
+        fetch_ahead(U, links, link, count)
+        for k in range(W.shape[1]):
+            g = gradient[slot, k]
+            W[row, k] += to_w * g
+            U[row, k] += to_u * g
+
+
+@kernel
 def sgd_steps(
     lattice: Lattice,
     chains: Chains,
@@ -57,9 +72,10 @@ def sgd_steps(
         differentiate(lattice, chains, sentence)
         a, b, c, share = advance(a, b, c, eta * schedule.l2, mu)
         size = eta * a / visits[sentence]
-        _spread(lattice, count, -size, W)
-        if share != 0:
-            _spread(lattice, count, share * size, U)
+        if share == 0:
+            _spread(lattice, count, -size, W)
+        else:
+            _spread_twice(lattice, count, -size, W, share * size, U)
         steps += 1
     return a, b, c
 
