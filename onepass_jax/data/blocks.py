@@ -139,6 +139,7 @@ def refuse_infinity(
 class Parsed(NamedTuple):
     block: Block
     where: Callable[[int], str]  # from a row of the block to "file, line 7"
+    empty_rows: int = 0  # skipped, as they held nothing but delimiters
 
 
 Task = Callable[[], Parsed]

@@ -72,7 +72,7 @@ class DelimitedReader(Reader):
         return complete.end() if complete and complete.end() < len(text) else None
 
     def _parse(self, lines: Lines) -> Parsed:
-        text = self._empty_row.sub(b"\n", b"\n" + lines.text)
+        text, blanked = self._empty_row.subn(b"\n", b"\n" + lines.text)
         where = functools.partial(self._where, lines, text)
         layout, decimal = self._layout, self._dialect.decimal
         types = {str(position): pa.string() for position in layout.used}
@@ -82,7 +82,7 @@ class DelimitedReader(Reader):
             batch = self._cells(text, types | {str(at): pa.float64() for at in numeric}, where)
         except pa.ArrowInvalid:  # some number is not plainly written: look at it as text
             batch = self._cells(text, types, where)
-        return Parsed(to_block(batch, layout, where, decimal), where)
+        return Parsed(to_block(batch, layout, where, decimal), where, blanked)
 
     def _cells(
         self, text: bytes, types: dict[str, pa.DataType], where: Callable[[int], str]

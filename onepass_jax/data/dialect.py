@@ -121,17 +121,17 @@ def _usual_width(rows: list[_Row]) -> tuple[int, float]:
 
 
 def _delimiter(text: str) -> str:
-    def fit(delimiter: str) -> tuple[bool, bool, float]:
+    """Of those that split most rows alike, the one that sets the most numbers free."""
+
+    def merit(delimiter: str) -> tuple[int, int, float]:
         rows = _rows(text, delimiter, max_cells=0, max_rows=_TOP_ROWS)
         width, share = _usual_width(rows)
-        splits = width > 1
-        if delimiter == " ":  # only between numbers: words have spaces of their own
-            splits &= bool(rows) and any(map(_NUMBER_LIKE.fullmatch, rows[-1].cells))
-        return splits, splits and share > 0.8 and delimiter != " ", share if share <= 0.8 else 1
+        numbers = sum(bool(_NUMBER_LIKE.fullmatch(cell)) for cell in _all_cells(rows[-5:]))
+        if width < 2 or (delimiter == " " and not numbers):  # words have spaces of their own
+            return int(delimiter == ","), 0, 0
+        return (3, numbers, share) if share > 0.8 and delimiter != " " else (2, 0, share)
 
-    fits = {delimiter: fit(delimiter) for delimiter in _DELIMITERS}
-    best = max(fits, key=fits.__getitem__)
-    return best if fits[best][0] else ","
+    return max(_DELIMITERS, key=merit)
 
 
 def _by_column(rows: list[_Row], width: int) -> list[tuple[str, ...]]:

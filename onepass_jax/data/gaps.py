@@ -19,6 +19,7 @@ class Tally:
     kept: int = 0
     dropped: int = 0
     imputed: int = 0
+    empty: int = 0  # counted only where a prediction for each row is expected
     missing: collections.Counter = dataclasses.field(default_factory=collections.Counter)
     unseen: collections.Counter = dataclasses.field(default_factory=collections.Counter)
 
@@ -26,6 +27,7 @@ class Tally:
         self.kept += other.kept
         self.dropped += other.dropped
         self.imputed += other.imputed
+        self.empty += other.empty
         self.missing.update(other.missing)
 
     def require_rows(self, name: str) -> None:
@@ -52,6 +54,11 @@ class Tally:
                 f"filled missing cells in {self.imputed:,} of {rows:,} rows with {filler} "
                 f"({_listed(self.missing)})."
             )
+        if self.empty:
+            notes.append(
+                f"skipped {self.empty:,} empty rows, which get no prediction. If they are rows of "
+                "data, write NA in a cell of each."
+            )
         if zeros := unseen.pop(0, 0):
             notes.append(
                 f"ignored {zeros:,} values with the index 0, as the indices were settled to start "
@@ -73,7 +80,8 @@ def _listed(counts: collections.Counter) -> str:
 
 def handle_missing(parsed: Parsed, policy: str, schema: Schema) -> tuple[Parsed, Tally]:
     """Refuse or drop rows with missing cells. Under "impute" only those with no target go."""
-    block, where = parsed
+    block, where, empty = parsed
+    empty = empty if block.target is None else 0
     gaps = {name: _nulls(words) for name, words in block.words.items() if words.null_count}
     if isinstance(block.numbers, np.ndarray) and block.numbers.dtype.kind == "f":
         absent = np.isnan(block.numbers)
@@ -83,7 +91,7 @@ def handle_missing(parsed: Parsed, policy: str, schema: Schema) -> tuple[Parsed,
     if no_target.any():
         gaps[schema.target or "the target"] = no_target
     if not gaps:
-        return parsed, Tally(kept=block.rows)
+        return parsed, Tally(kept=block.rows, empty=empty)
 
     incomplete = np.logical_or.reduce(list(gaps.values()))
     if policy == "error":
@@ -96,7 +104,7 @@ def handle_missing(parsed: Parsed, policy: str, schema: Schema) -> tuple[Parsed,
     keep = ~(incomplete if policy == "drop" else no_target)
     counts = collections.Counter({name: int(absent.sum()) for name, absent in gaps.items()})
     kept = np.flatnonzero(keep)
-    tally = Tally(len(kept), block.rows - len(kept), int(incomplete[kept].sum()), counts)
+    tally = Tally(len(kept), block.rows - len(kept), int(incomplete[kept].sum()), empty, counts)
     return Parsed(block.select(keep), lambda row: where(kept[row])), tally
 
 

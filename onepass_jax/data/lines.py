@@ -69,10 +69,9 @@ def _out_of_order(source: Source, size: int, order: np.ndarray, skip: int) -> It
             if index and not file.readline(size).endswith(b"\n"):
                 continue
             start = file.tell()
-            text = file.read(body + (index + 1) * size - start)
-            if not text.endswith(b"\n"):
-                text += file.readline(MAX_LINE_BYTES)
-            if text:
+            stop = file.seek(body + (index + 1) * size - 1) + len(file.readline(MAX_LINE_BYTES))
+            file.seek(start)
+            if text := file.read(stop - start):
                 count_before = functools.partial(_count_lines, Path(source.path), start)
                 yield _checked(Lines(text, source.name, count_before))
 

@@ -105,7 +105,7 @@ class Passes:
         blocks = [piece.block for piece in sample if piece.block.rows]
         self._settle(blocks, tally.kept)
         targets = [np.unique(self.schema.targets(b)) for b in blocks if b.target is not None]
-        distinct = np.unique(np.concatenate(targets or [[]]))
+        distinct = np.unique(np.concatenate(targets or [np.empty(0)]))
         self._survey = Survey(fits, None if rows is None else round(rows), distinct)
         return self._survey
 
@@ -204,7 +204,7 @@ class Passes:
         source, self._pipe = self._pipe or Source(self._path), None
 
         def complete(task: Task, fraction_read: float | None) -> _Piece:
-            (block, where), tally = handle_missing(task(), self._options.missing, self.schema)
+            (block, where, _), tally = handle_missing(task(), self._options.missing, self.schema)
             if self.target_rule is not None and block.rows:
                 y = self.schema.targets(block)
                 bad, why = self.target_rule(y)

@@ -55,7 +55,10 @@ def training_source(
         return Source(lambda: [chunk], len(chunk.y), schema=passes.schema, classes=classes)
 
     if classes is None and LOSSES[settings.loss].classifies and len(survey.targets) < 2:
-        raise InputError(f"All the rows read so far have one label. {passes.order_advice()}")
+        raise InputError(
+            f"All the rows read so far have one label. {passes.order_advice()} If the other label "
+            "is merely rare, name both with the option classes."
+        )
     classes = _classes(passes, settings.loss, classes, survey.targets)
     passes.target_rule = functools.partial(labels.bad_targets, settings.loss, classes)
 

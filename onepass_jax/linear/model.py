@@ -5,7 +5,7 @@ import warnings
 from typing import Any, Self
 
 import numpy as np
-import scipy.special
+import scipy  # loads scipy.special on first use
 
 from onepass_jax.core.errors import InputError, OnePassWarning
 from onepass_jax.core.files import PathLike, load_archive, save_archive

@@ -31,11 +31,12 @@ def test_labels_come_back_as_they_were_written(predict):
 
 def test_every_row_gets_a_line(predict):
     train = "x,kind,y\n0,a,1\n2,a,5\n4,a,9\n2,b,15\n"  # y = 1 + 2x + 10·[b]
-    rows = "y,kind,x\n,b,1\n?,b,\n,,3\n7,new,0\n"
+    rows = "y,kind,x\n,b,1\n?,b,\n,,3\n7,new,0\n,,\n"
     status, stdout, stderr = predict(train, rows, ["--loss=squared", "--l2=0", "--scale=standard"])
     assert status == 0
     np.testing.assert_allclose(np.array(stdout.split(), float), [13, 15, 7, 1], atol=1e-6)
     assert "filled missing cells in 2 of 4 rows" in stderr
+    assert "skipped 1 empty rows" in stderr
     assert "training did not have (1 in 'kind')" in stderr
 
 

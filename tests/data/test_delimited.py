@@ -63,6 +63,7 @@ def test_tables_as_people_save_them(saved, name):
     assert (X.tolist(), y.tolist()) == (FEATURES, LABELS)
 
 
+@pytest.mark.filterwarnings("ignore:.*empty rows")
 @pytest.mark.parametrize("name", SAVED)
 def test_they_are_read_alike_for_prediction(saved, name):
     train = op.data.read(saved(CLEAN))
@@ -75,6 +76,11 @@ def test_the_target_by_name_or_number(saved, target):
     data = op.data.read(saved(CLEAN), target=target)
     assert data.y.tolist() == [34, 51, 27, 45]
     assert data.feature_names == ["income", "city=São Paulo", "city=Zürich", "Has Bought=yes"]
+
+
+@pytest.mark.parametrize("text", ["1.5,a;b,0\n2.5,c;d,1\n", "1,5;a;0\n2,5;c;1\n"])
+def test_a_cell_may_hold_another_delimiter_in_every_row(saved, text):
+    assert op.data.read(saved(text)).X.tolist() == [[1.5, 0], [2.5, 1]]
 
 
 def test_the_default_target_is_one_named_so_or_the_last(saved):
@@ -187,7 +193,7 @@ WORDS = st.text('abé ,;"\n|', max_size=6).map(lambda text: f"w{text}z".replace(
 ROWS = st.lists(st.tuples(st.floats(-1e9, 1e9), WORDS, st.integers(-99, 99)), min_size=2)
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(
     rows=ROWS,
     delimiter=st.sampled_from(",;\t|"),

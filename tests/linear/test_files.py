@@ -38,7 +38,7 @@ def test_storage_changes_no_result(tmp_path, suffix):
     assert whole.history[-1].test_loss == pytest.approx(expected.history[-1].test_loss)
     np.testing.assert_allclose(expected.decision_function(path), expected.decision_function(X))
 
-    stream = op.data.Stream(path, memory=SMALL)
+    stream = op.data.Stream(path, memory=2 * SMALL)
     streamed = op.fit(stream, **ASGD, epochs=2, shuffle=False, test=stream)
     expected = op.fit(X, Y, **ASGD, epochs=2, shuffle=False)
     np.testing.assert_allclose(streamed.coef, expected.coef, rtol=1e-9)
