@@ -1,6 +1,7 @@
 """Fixtures and settings for the tests and the doctests."""
 
 import os
+import re
 import warnings
 from pathlib import Path
 from typing import NamedTuple
@@ -48,3 +49,18 @@ def onepass(capsys):
         return Outcome(stop.value.code or 0, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def assert_lowers():
+    """Check that a jitted function lowers for an accelerator, and could run well on it."""
+    import jax
+
+    def check(function, platform, *arguments):
+        text = jax.export.export(function, platforms=[platform])(*arguments).mlir_module()
+        code = "\n".join(line for line in text.splitlines() if not line.startswith("#loc"))
+        assert "callback" not in code
+        assert "f64" not in re.sub(r'"0x\w+"', "", code)
+        return code
+
+    return check

@@ -12,6 +12,8 @@ import typer
 
 from onepass_jax.cli import crf
 from onepass_jax.cli.data import data
+from onepass_jax.cli.fit import fit
+from onepass_jax.cli.predict import predict
 from onepass_jax.cli.verify import verify
 from onepass_jax.core.errors import DivergenceError, InputError
 
@@ -22,6 +24,8 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(verify)
+app.command()(fit)
+app.command()(predict)
 app.command()(data)
 app.add_typer(crf.app, name="crf")
 

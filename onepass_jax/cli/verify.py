@@ -44,6 +44,17 @@ def verify(
     out: Annotated[
         Path, typer.Option(metavar="DIR", help="Folder for the figure and the results.")
     ] = Path("onepass-verify"),
+    checkpoint: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Keep the runs here, and resume from them.")
+    ] = None,
+    distributed: Annotated[
+        bool, typer.Option("--distributed", help="Join the hosts of a Slurm job or a TPU pod.")
+    ] = False,
+    coordinator: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Or join by hand: process 0's address,")
+    ] = None,
+    num_processes: Annotated[int | None, typer.Option(help="how many processes there are,")] = None,
+    process_id: Annotated[int | None, typer.Option(help="and which this is, from 0.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Check that the error of each method falls as theory predicts.
@@ -63,31 +74,66 @@ def verify(
 
     import jax
 
-    from onepass_jax.plots.style import panels, save_figure
+    _join_hosts(distributed, coordinator, num_processes, process_id)
     from onepass_jax.studies import study
 
     if data is None:
         problems = dict(_named_problems(names))
     else:
         problems = {"data": _file_problem(data, loss, l2 or 0.0, target, standardize)}
-    out.mkdir(parents=True, exist_ok=True)  # before the work, so that a bad folder costs nothing
-    figure, axes = panels(len(problems))
+    reports = jax.process_index() == 0
+    if reports:
+        out.mkdir(parents=True, exist_ok=True)  # before the work, so that a bad folder costs none
     results = []
-    for (name, each), ax in zip(problems.items(), axes, strict=True):
-        result = study(each, key=jax.random.key(seed), runs=runs, steps=steps)
-        results.append(result)
-        result.save(out / f"{name}.npz")
-        result.plot(ax)
-        if not as_json:
-            typer.echo(f"{result.summary()}\n")
-    save_figure(figure, out / "verify.png")
-    if as_json:
-        report = {"studies": [_as_dict(r) for r in results], "figure": str(out / "verify.png")}
-        typer.echo(json.dumps(report, allow_nan=False))
-    else:
-        typer.echo(f"Figure: {out / 'verify.png'}")
+    for name, each in problems.items():
+        folder = checkpoint and checkpoint / name
+        results.append(
+            study(each, key=jax.random.key(seed), runs=runs, steps=steps, checkpoint=folder)
+        )
+        results[-1].save(out / f"{name}.npz")
+        if reports and not as_json:
+            typer.echo(f"{results[-1].summary()}\n")
+    if reports:
+        _draw_and_conclude(results, out / "verify.png", as_json)
     if not all(result.passed for result in results):
         raise typer.Exit(1)
+
+
+def _join_hosts(
+    detect: bool, coordinator: str | None, count: int | None, index: int | None
+) -> None:
+    import jax
+
+    if (coordinator, count, index) == (None, None, None):
+        if detect:
+            try:
+                jax.distributed.initialize()
+            except ValueError as error:
+                raise InputError(f"Found no cluster ({error}). Use --coordinator.") from error
+        return
+    if detect or coordinator is None or count is None or index is None or not 0 <= index < count:
+        raise InputError(
+            "Give either --distributed, or all of --coordinator, --num-processes and a "
+            "--process-id below that number."
+        )
+    jax.distributed.initialize(
+        coordinator,
+        count,
+        index,
+        cluster_detection_method="deactivate",
+        coordinator_bind_address=coordinator,  # and not every interface
+    )
+
+
+def _draw_and_conclude(results: list["StudyResult"], path: Path, as_json: bool) -> None:
+    from onepass_jax.plots.style import panels, save_figure
+
+    figure, axes = panels(len(results))
+    for result, ax in zip(results, axes, strict=True):
+        result.plot(ax)
+    save_figure(figure, path)
+    report = {"studies": [_as_dict(result) for result in results], "figure": str(path)}
+    typer.echo(json.dumps(report, allow_nan=False) if as_json else f"Figure: {path}")
 
 
 def _named_problems(names: list[str]) -> Iterator[tuple[str, "Problem"]]:

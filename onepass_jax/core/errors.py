@@ -30,3 +30,10 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> str:
     if isinstance(value, str) and value in choices:
         return value
     raise InputError(f"Unknown {name} {value!r}. Choose one of: {', '.join(choices)}.")
+
+
+def check_level(level: object) -> float:
+    """Return the level of a confidence interval."""
+    if isinstance(level, numbers.Real) and 0 < float(level) < 1:
+        return float(level)
+    raise InputError(f"level must be between 0 and 1, such as 0.95, but is {level!r}.")

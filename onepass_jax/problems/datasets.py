@@ -16,7 +16,8 @@ from onepass_jax.problems.linear_model import linear_loss, linear_structure
 from onepass_jax.problems.optimum import Cost, minimise
 from onepass_jax.problems.population import Truth, hessian_square, truth_of_rows, unflatten
 from onepass_jax.problems.problem import Problem, Structure, checked_params, known_problem
-from onepass_jax.problems.synthetic import fast_key, vector
+from onepass_jax.problems.sampling import fast_key
+from onepass_jax.problems.synthetic import vector
 from onepass_jax.theory.derivatives import Loss, count_rows, mean_over
 from onepass_jax.transforms.arguments import check_range
 
@@ -101,7 +102,7 @@ def randhie(*, loss: str = "squared") -> Problem:
             over-dispersed that tr H⁻¹GH⁻¹ is 6.7 times tr H⁻¹.
 
     Examples:
-        >>> round(float(np.trace(randhie().efficient_limit)), 4)
+        >>> round(float(np.trace(randhie().efficient_covariance)), 4)
         8.4907
     """
     check_choice("loss for randhie", loss, ("squared", "poisson"))

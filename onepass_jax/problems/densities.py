@@ -19,8 +19,9 @@ from onepass_jax.core.errors import InputError
 from onepass_jax.core.matrices import positive_definite
 from onepass_jax.problems.population import Truth
 from onepass_jax.problems.problem import Problem, Structure, known_problem
-from onepass_jax.problems.synthetic import fast_key, vector
-from onepass_jax.theory.derivatives import float64_on_cpu
+from onepass_jax.problems.sampling import fast_key, normal
+from onepass_jax.problems.synthetic import vector
+from onepass_jax.theory.precision import call_in_float64
 from onepass_jax.transforms.arguments import check_range
 
 
@@ -28,7 +29,7 @@ def gaussian_density(mean: float = 0.0, std: float = 1.0) -> Problem:
     """N(m, σ²), with the parameters (m, log σ) and F = diag(1/σ², 2).
 
     Examples:
-        >>> gaussian_density(2.0, 3.0).efficient_limit.diagonal().round(6)
+        >>> gaussian_density(2.0, 3.0).efficient_covariance.diagonal().round(6)
         array([9. , 0.5])
     """
     check_range("std", std, above=0)
@@ -36,7 +37,7 @@ def gaussian_density(mean: float = 0.0, std: float = 1.0) -> Problem:
         "Gaussian density",
         [mean, np.log(std)],
         loss=lambda w, x: w[1] + (x - w[0]) ** 2 * jnp.exp(-2 * w[1]) / 2,
-        sample_block=lambda key, shape: mean + std * jax.random.normal(fast_key(key), shape),
+        sample_block=lambda key, shape: mean + std * normal(fast_key(key), shape),
         fisher=lambda w: jnp.diag(jnp.stack([jnp.exp(-2 * w[1]), 2.0])),
         first_guess=lambda x: jnp.stack([jnp.mean(x), jnp.log(jnp.std(x))]),
     )
@@ -72,7 +73,7 @@ def multivariate_gaussian_density(mean: ArrayLike, covariance: ArrayLike) -> Pro
         return jax.scipy.linalg.block_diag(precision, jnp.einsum("aij,bji", shaped, shaped) / 2)
 
     def sample_block(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-        noise = jax.random.normal(fast_key(key), (*shape, size))
+        noise = normal(fast_key(key), (*shape, size))
         return jnp.moveaxis(centre + jnp.matmul(noise, root.T, precision="highest"), -1, 0)
 
     return _density(
@@ -90,7 +91,7 @@ def poisson_density(mean: float) -> Problem:
     """Poisson counts of mean m, with the parameter log m and F = m.
 
     Examples:
-        >>> poisson_density(5.0).efficient_limit.round(6)
+        >>> poisson_density(5.0).efficient_covariance.round(6)
         array([[0.2]])
     """
     check_range("mean", mean, above=0)
@@ -108,7 +109,7 @@ def categorical_density(probabilities: ArrayLike) -> Problem:
     """K classes, with the logits against the last as parameters, and F = diag(p) − pp'.
 
     Examples:
-        >>> categorical_density([0.5, 0.5]).efficient_limit.round(6)
+        >>> categorical_density([0.5, 0.5]).efficient_covariance.round(6)
         array([[4.]])
     """
     p = np.asarray(probabilities, np.float64)
@@ -141,7 +142,7 @@ def gamma_density(shape: float, rate: float = 1.0) -> Problem:
     """Gamma(a, b), with the parameters (log a, log b) and F = ((a²ψ'(a), −a), (−a, a)).
 
     Examples:
-        >>> round(float(np.trace(gamma_density(3.0, 2.0).efficient_limit)), 4)
+        >>> round(float(np.trace(gamma_density(3.0, 2.0).efficient_covariance)), 4)
         3.9408
     """
     check_range("shape", shape, above=0)
@@ -169,7 +170,7 @@ def cauchy_density(location: float = 0.0) -> Problem:
     """The location of a standard Cauchy law, with F = ½. The loss is not convex.
 
     Examples:
-        >>> cauchy_density(10.0).efficient_limit
+        >>> cauchy_density(10.0).efficient_covariance
         array([[2.]])
     """
     return _density(
@@ -192,8 +193,7 @@ def _density(
     **arguments: Any,
 ) -> Problem:
     w = vector(f"The {name}'s parameters", optimum, np.size(optimum))
-    with float64_on_cpu():
-        information = np.asarray(jax.jit(fisher)(w))
+    information = call_in_float64(fisher, w)
     return known_problem(
         Structure(),
         Truth(w, information, information),

@@ -21,7 +21,8 @@ from onepass_jax.problems.population import (
     truth_of_samples,
     unflatten,
 )
-from onepass_jax.theory.derivatives import Loss, as_partial, float64_on_cpu, mean_over
+from onepass_jax.theory.derivatives import Loss, as_partial, mean_over
+from onepass_jax.theory.precision import host_cpu
 
 _GROUPS = 32
 _ROUGHNESS_SAMPLES = 8192
@@ -68,7 +69,7 @@ class Problem:
         ...     sample=lambda key: 2 * jax.random.exponential(key),
         ...     init=0.0,
         ... )
-        >>> print(problem.optimum.round(1), problem.efficient_limit.round())
+        >>> print(problem.optimum.round(1), problem.efficient_covariance.round())
         2.0 [[4.]]
     """
 
@@ -124,9 +125,14 @@ class Problem:
         return self._truth.gradient_covariance.copy()
 
     @property
-    def efficient_limit(self) -> np.ndarray:
+    def efficient_covariance(self) -> np.ndarray:
         """V = H⁻¹GH⁻¹, the limit of t times the covariance of the batch optimum."""
         return theory.sandwich(self._truth.hessian, self._truth.gradient_covariance)
+
+    @property
+    def efficient_limit(self) -> float:
+        """tr V, the limit of t·E|w − w*|² for an efficient method."""
+        return float(np.trace(self.efficient_covariance))
 
     @functools.cached_property
     def _truth(self) -> Truth:
@@ -159,7 +165,7 @@ class Problem:
 
     def _draw(self, index: int, count: int) -> Any:
         # A key of its own, so that the truth is one thing whichever key a study is given.
-        with float64_on_cpu():
+        with jax.default_device(host_cpu()):
             return jax.tree.map(np.asarray, _draw_rows(self.sample_block, index, count))
 
     def _check_shapes(self) -> int:

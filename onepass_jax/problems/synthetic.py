@@ -16,6 +16,7 @@ from onepass_jax.core.matrices import positive_definite
 from onepass_jax.problems.linear_model import linear_loss, linear_structure
 from onepass_jax.problems.population import Truth
 from onepass_jax.problems.problem import Problem, Structure, known_problem
+from onepass_jax.problems.sampling import fast_key, normal
 
 
 def gaussian_mean(
@@ -31,7 +32,7 @@ def gaussian_mean(
         init: w₀.
 
     Examples:
-        >>> gaussian_mean([1.0, 2.0], noise_std=3.0).efficient_limit
+        >>> gaussian_mean([1.0, 2.0], noise_std=3.0).efficient_covariance
         array([[9., 0.],
                [0., 9.]])
     """
@@ -69,7 +70,7 @@ def gaussian_regression(
 
     Examples:
         >>> problem = gaussian_regression([1.0, 0.5, 0.1])
-        >>> round(float(np.trace(problem.efficient_limit)), 6)  # σ² tr H⁻¹
+        >>> round(float(np.trace(problem.efficient_covariance)), 6)  # σ² tr H⁻¹
         13.0
     """
     h = _input_covariance(eigenvalues)
@@ -139,11 +140,6 @@ def vector(name: str, value: ArrayLike, size: int) -> np.ndarray:
     return np.broadcast_to(array, size).copy()
 
 
-def fast_key(key: jax.Array) -> jax.Array:
-    """A Philox key: it draws twice as fast on a CPU as JAX's default."""
-    return jax.random.wrap_key_data(jax.random.bits(key, (2,), jnp.uint32), impl="philox4x32")
-
-
 def _noise(name: str, std: ArrayLike, size: int) -> np.ndarray:
     checked = vector(name, std, size)
     if (checked < 0).any():
@@ -170,7 +166,7 @@ def _column(values: Any, shape: tuple[int, ...]) -> jax.Array:
 
 
 def _gaussian_inputs(std: Any, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    x = _column(std, shape) * jax.random.normal(key, (len(std), *shape))
+    x = _column(std, shape) * normal(key, (len(std), *shape))
     return jax.lax.optimization_barrier(x)  # or XLA draws x again for each use
 
 
@@ -185,7 +181,7 @@ def _sample_regression(
     x = _gaussian_inputs(std, input_key, shape)
     if slope is not None:
         noise_std = jnp.hypot(noise_std, jnp.sum(_column(slope, shape) * x, axis=0))
-    noise = noise_std * jax.random.normal(noise_key, shape)
+    noise = noise_std * normal(noise_key, shape)
     return x, jnp.sum(_column(w, shape) * x, axis=0) + noise
 
 

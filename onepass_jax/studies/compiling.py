@@ -6,19 +6,28 @@ from typing import Any
 
 import jax
 
-# On a CPU, XLA hands sums to a library that is 20 times slower on arrays of this shape.
-_CPU_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": ""}
+_CPU_OPTIONS = {
+    # XLA would hand sums to a library that is 20 times slower on arrays of these shapes.
+    "xla_cpu_experimental_ynn_fusion_type": "",
+    # It would drop a sampler's barriers before fusing, and then draw each number several times.
+    "xla_disable_hlo_passes": "cse_barrier_expander",
+}
 
 
 @functools.cache
 def _options() -> dict[str, Any]:
     if jax.default_backend() != "cpu":
         return {}
+    return {name: value for name, value in _CPU_OPTIONS.items() if _is_known(name, value)}
+
+
+def _is_known(name: str, value: str) -> bool:
+    """The options change only the speed, so a release of JAX that drops one must still work."""
     try:
-        jax.jit(lambda x: x, compiler_options=_CPU_OPTIONS).lower(0).compile()
-    except jax.errors.JaxRuntimeError:  # the option is experimental, and a release may drop it
-        return {}
-    return _CPU_OPTIONS
+        jax.jit(lambda x: x, compiler_options={name: value}).lower(0).compile()
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
 
 
 @functools.cache

@@ -1,14 +1,17 @@
-"""Runs a study's lanes, a tile of runs at a time: compiled within a block, Python between blocks.
+"""Spreads a study's tiles of runs over threads, devices and hosts.
 
 Each tile goes from the first step to the last and is then reduced to sums, so memory grows
-neither with the steps nor, but for the final estimates, with the runs.
+neither with the steps nor, but for the final estimates, with the runs. Tiles never talk to each
+other, so a device needs only a thread to feed it.
 """
 
-import bisect
 import concurrent.futures
+import dataclasses
+import functools
 import math
 import os
 import threading
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,106 +22,148 @@ from onepass_jax.core.memory import require_memory
 from onepass_jax.core.progress import progress_bar
 from onepass_jax.problems import Problem
 from onepass_jax.problems.population import Truth
-from onepass_jax.studies.draws import RUNS_PER_BLOCK, Draws, Segment
-from onepass_jax.studies.lanes import Lane, Observation, Tile
+from onepass_jax.studies import hosts, tiles
+from onepass_jax.studies.checkpoints import Checkpoint
+from onepass_jax.studies.draws import RUNS_PER_BLOCK, Draws
+from onepass_jax.studies.lanes import Lane, Tile
 from onepass_jax.studies.statistics import Tally
 from onepass_jax.studies.stepping import Objective
 
+# A CPU is fastest on what fits its cache. An accelerator needs many runs to keep it busy.
+_ACCELERATOR_BLOCKS = 256
+_ACCELERATOR_TILE_BYTES = 2**29
 
-def run_lanes(
-    problem: Problem,
-    truth: Truth,
-    lanes: Sequence[Lane],
-    draws: Draws,
-    *,
-    runs: int,
-    progress: bool | None,
-) -> list[Tally]:
-    """A tally of all the runs for each lane."""
-    sample_block, key, objective = jax.device_put(
-        (draws.sample_block, draws.key, Objective.of(problem))
-    )
-    draws = draws._replace(sample_block=sample_block, key=key)
-    tiles = [
-        Tile(draws._replace(run_blocks=np.arange(index, index + 1)), objective)
-        for index in range(math.ceil(runs / RUNS_PER_BLOCK))
-    ]
-    threads = _safe_threads(problem, lanes, tiles[0])
-    horizon = max(lane.record_steps[-1] for lane in lanes)
-    bar = progress_bar(runs * horizon, description=problem.name, unit=" steps", show=progress)
-    stop, lock, x64 = threading.Event(), threading.Lock(), jax.config.jax_enable_x64
 
-    def work(tile: Tile) -> list[Tally]:
-        counted = min(tile.draws.runs, runs - tile.draws.first_run)  # the last tile is padded
+@dataclasses.dataclass(frozen=True)
+class Engine:
+    problem: Problem
+    truth: Truth
+    lanes: Sequence[Lane]
+    draws: Draws
+    runs: int
 
-        def report(steps: int) -> None:
-            if stop.is_set():
-                raise concurrent.futures.CancelledError
-            with lock:
-                bar.update(counted * steps)
-
-        with jax.enable_x64(x64):  # the setting may be local to the caller's thread
-            observed = run_tile(tile, lanes, report)
-        return [Tally.of(records, counted, truth) for records in observed]
-
-    with bar, concurrent.futures.ThreadPoolExecutor(threads) as pool:
-        try:
-            # Merged in the tiles' order, so that the sums do not depend on which ends first.
-            tallies = pool.map(work, tiles)
-            total = next(tallies)
-            for more in tallies:
-                total = [a.merged(b) for a, b in zip(total, more, strict=True)]
+    def run(self, *, checkpoint: Checkpoint | None, progress: bool | None) -> list[Tally]:
+        """A tally of all the runs for each lane."""
+        everyone = self._tiles()
+        # With more processes than tiles, an idle one still learns the shapes from a tile.
+        mine = hosts.my_share(everyone)
+        total = self._run_tiles(mine or everyone[:1], checkpoint if mine else None, progress)
+        if jax.process_count() == 1:
             return total
-        finally:
-            stop.set()
-            pool.shutdown(cancel_futures=True)
+        return functools.reduce(_merged, hosts.gather(total if mine else None, like=total))
+
+    def first_tile(self) -> Tile:
+        return self._place(jax.local_devices()[0])(np.arange(1))
+
+    def _tiles(self) -> list[Tile]:
+        blocks = math.ceil(self.runs / RUNS_PER_BLOCK)
+        width = min(self._most_blocks_per_tile(), math.ceil(blocks / jax.device_count()))
+        places = [self._place(device) for device in jax.local_devices()]
+        return [
+            places[index // jax.process_count() % len(places)](np.arange(first, first + width))
+            for index, first in enumerate(range(0, blocks, width))
+        ]
+
+    def _place(self, device: Any) -> Callable[[np.ndarray], Tile]:
+        constants = self.draws.sample_block, jax.random.key_data(self.draws.key)
+        on_host = jax.tree.map(np.asarray, (*constants, Objective.of(self.problem)))
+        sample_block, key_data, objective = jax.device_put(on_host, device)
+        key = jax.random.wrap_key_data(key_data, impl="threefry2x32")
+        draws = self.draws._replace(sample_block=sample_block, key=key)
+        return lambda blocks: Tile(draws._replace(run_blocks=blocks), objective, device)
+
+    def _most_blocks_per_tile(self) -> int:
+        if jax.default_backend() == "cpu":
+            return 1
+        tile = self.first_tile()
+        arrays = tile.draws.block(0), [lane.lower(tile)[0] for lane in self.lanes]
+        return max(1, min(_ACCELERATOR_BLOCKS, _ACCELERATOR_TILE_BYTES // _bytes(arrays)))
+
+    def _run_tiles(
+        self, mine: Sequence[Tile], checkpoint: Checkpoint | None, progress: bool | None
+    ) -> list[Tally]:
+        shapes, threads = self._compile(mine[0])
+        horizon = max(lane.record_steps[-1] for lane in self.lanes)
+        show = progress if hosts.is_first_process() else False
+        steps = horizon * sum(map(self._counted, mine))
+        bar = progress_bar(steps, description=self.problem.name, unit=" steps", show=show)
+        stop, lock, x64 = threading.Event(), threading.Lock(), jax.config.jax_enable_x64
+
+        def work(tile: Tile) -> list[Tally]:
+            shown = 0
+
+            def report(step: int) -> None:
+                nonlocal shown
+                with lock:
+                    bar.update(self._counted(tile) * (step - shown))
+                shown = step
+
+            with jax.enable_x64(x64), jax.default_device(tile.device):  # both are thread-local
+                return self._run_tile(tile, shapes, checkpoint, stop, report)
+
+        with bar, concurrent.futures.ThreadPoolExecutor(threads) as pool:
+            try:
+                # Merged in the tiles' order, so that the sums do not depend on which ends first.
+                return functools.reduce(_merged, pool.map(work, mine))
+            finally:
+                stop.set()
+                pool.shutdown(cancel_futures=True)
+
+    def _run_tile(
+        self,
+        tile: Tile,
+        shapes: Sequence[Any],
+        checkpoint: Checkpoint | None,
+        stop: threading.Event,
+        report: Callable[[int], None],
+    ) -> list[Tally]:
+        saved = checkpoint.load(tile, self.lanes, shapes) if checkpoint else [None] * len(shapes)
+        progress = [at or tiles.begin(tile, ln) for at, ln in zip(saved, self.lanes, strict=True)]
+        saved_at, unsaved = time.monotonic(), False
+        for step in tiles.advance(tile, self.lanes, progress):
+            report(step)
+            stopping, unsaved = stop.is_set(), True
+            if checkpoint and (stopping or time.monotonic() - saved_at >= checkpoint.seconds):
+                checkpoint.save(tile, progress)
+                saved_at, unsaved = time.monotonic(), False
+            if stopping:
+                raise concurrent.futures.CancelledError
+        if checkpoint and unsaved:
+            checkpoint.save(tile, progress)
+        ids = tile.draws.first_run + np.arange(self._counted(tile))
+        return [
+            Tally.of([at.observed[step] for step in lane.record_steps], ids, self.truth)
+            for lane, at in zip(self.lanes, progress, strict=True)
+        ]
+
+    def _counted(self, tile: Tile) -> int:
+        return min(tile.draws.runs, self.runs - tile.draws.first_run)  # the last tile is padded
+
+    def _compile(self, tile: Tile) -> tuple[Sequence[Any], int]:
+        """The shapes of the lanes' states, and how many tiles to work on at once."""
+        with jax.default_device(tile.device):
+            shapes, programs = zip(*(lane.lower(tile) for lane in self.lanes), strict=True)
+        threads = jax.local_device_count()
+        if jax.default_backend() == "cpu":
+            # Two threads in batched LAPACK calls can deadlock (seen on jax 0.10.2).
+            threads = 1 if any("lapack" in program.as_text() for program in programs) else _cores()
+        records = sum(len(lane.record_steps) for lane in self.lanes)
+        require_memory(
+            (3 * _bytes(shapes) + 16 * records * self.problem.size**2) * threads,
+            f"A study of {self.problem.size:,} parameters with these methods",
+            "Study fewer methods at once, or pass diagonal=True to the preconditioners.",
+        )
+        for program in programs:
+            program.compile()  # once, here, and not in each thread
+        return shapes, threads
 
 
-def run_tile(
-    tile: Tile, lanes: Sequence[Lane], report: Callable[[int], None]
-) -> list[list[Observation]]:
-    """Take every lane to its horizon, drawing each block once for them all."""
-    states = [lane.begin(tile) for lane in lanes]
-    observed: list[list[Observation]] = [[] for _ in lanes]
-    horizon, length = max(lane.record_steps[-1] for lane in lanes), tile.draws.block_steps
-    for offset in range(0, horizon, length):
-        block = tile.draws.block(offset // length)
-        for i, lane in enumerate(lanes):
-            step, end = max(offset, lane.first_step), min(offset + length, lane.record_steps[-1])
-            while step < end:
-                next_record = lane.record_steps[bisect.bisect_right(lane.record_steps, step)]
-                pause = min(end, next_record)
-                states[i] = lane.advance(
-                    tile, states[i], Segment(block, step - offset, pause - offset)
-                )
-                if pause == next_record:
-                    observed[i].append(lane.observe(tile, states[i], pause))
-                step = pause
-        jax.block_until_ready(block)  # or Python would queue blocks without bound
-        report(min(length, horizon - offset))
-    return observed
+def _merged(first: list[Tally], second: list[Tally]) -> list[Tally]:
+    return [a.merged(b) for a, b in zip(first, second, strict=True)]
 
 
-def _safe_threads(problem: Problem, lanes: Sequence[Lane], tile: Tile) -> int:
-    """How many tiles to work on at once. Raises if they cannot fit in memory."""
-    states, programs = zip(*(lane.lower(tile) for lane in lanes), strict=True)
-    for program in programs:
-        program.compile()  # once, here, and not in each thread
-    # Two threads in batched LAPACK calls can deadlock (seen on jax 0.10.2).
-    uses_lapack = any("lapack" in program.as_text() for program in programs)
-    threads = 1 if uses_lapack else _cores()
-    state_bytes = sum(_bytes(leaf) for leaf in jax.tree.leaves(states))
-    record_bytes = 8 * problem.size**2 * sum(len(lane.record_steps) for lane in lanes)
-    require_memory(
-        (3 * state_bytes + 2 * record_bytes) * threads,
-        f"A study of {problem.size:,} parameters with these methods",
-        "Study fewer methods at once, or pass diagonal=True to the preconditioners.",
-    )
-    return threads
-
-
-def _bytes(array: Any) -> int:
-    return math.prod(array.shape) * array.dtype.itemsize
+def _bytes(tree: Any) -> int:
+    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
 def _cores() -> int:

@@ -5,6 +5,7 @@ a pytree of arrays.
 """
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any, Protocol
 
@@ -30,6 +31,7 @@ class Tile:
 
     draws: Draws
     objective: Objective
+    device: Any
 
 
 class Lane(Protocol):
@@ -50,6 +52,9 @@ class Lane(Protocol):
     def lower(self, tile: Tile) -> tuple[Any, Any]:
         """The shapes of the state, and `advance` lowered."""
 
+    def probe(self, tile: Tile) -> np.ndarray:
+        """Numbers that differ if the method does, in rows of like size."""
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class TransformLane:
@@ -59,6 +64,7 @@ class TransformLane:
     first_step: int
     build: Build
     settings: Mapping[str, float]
+    level: float
 
     def begin(self, tile: Tile) -> Any:
         start = self._warm_start(tile) if self.first_step else None
@@ -69,8 +75,8 @@ class TransformLane:
         return advance(self.build, self.settings, tile.objective, state, *segment)
 
     def observe(self, tile: Tile, state: Any, step: int) -> Observation:
-        observe = jitted(stepping.observe, "build", "runs")
-        seen = observe(self.build, self.settings, state, tile.draws.runs)
+        observe = jitted(stepping.observe, "build", "runs", "level")
+        seen = observe(self.build, self.settings, state, tile.draws.runs, self.level)
         return {name: np.asarray(array).T for name, array in seen.items()}
 
     def lower(self, tile: Tile) -> tuple[Any, Any]:
@@ -79,6 +85,17 @@ class TransformLane:
         state = jitted(stepping.begin, "build").eval_shape(*arguments)
         advance = jitted(stepping.advance, "build")
         return state, advance.lower(*arguments[:3], state, arguments[4], 0, 0)
+
+    def probe(self, tile: Tile) -> np.ndarray:
+        """A transform is opaque, so see where a few steps lead with its counters at 0, 1, 2, 4…"""
+        start = self.begin(tile)
+        segment = Segment(tile.draws.block(0), 0, min(5, tile.draws.block_steps))
+        rows = []
+        for count in (0, *(2**power for power in range(30))):
+            state = jax.tree.map(functools.partial(_with_count, count), start)
+            seen = self.observe(tile, self.advance(tile, state, segment), count)
+            rows.append(np.concatenate([array[:2].ravel() for array in seen.values()]))
+        return np.array(rows)
 
     def _begin_arguments(self, tile: Tile, start: Any) -> tuple[Any, ...]:
         ids = tile.draws.first_run + np.arange(tile.draws.runs, dtype=np.int32)
@@ -128,8 +145,15 @@ class BatchLane:
         arguments = tile.objective, state, self._optima(tile), tile.draws.block(0), 0, 0
         return state, jitted(empirical.add_segment).lower(*arguments)
 
+    def probe(self, tile: Tile) -> np.ndarray:
+        return self.truth.optimum
+
     def _optima(self, tile: Tile) -> np.ndarray:
         return np.tile(self.truth.optimum, (tile.draws.runs, 1))
+
+
+def _with_count(count: int, leaf: jax.Array) -> jax.Array:
+    return leaf * 0 + count if leaf.dtype == np.int32 and not leaf.ndim else leaf
 
 
 def _guess_each_run(first_guess: Any, examples: Any) -> jax.Array:

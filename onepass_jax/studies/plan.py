@@ -107,7 +107,7 @@ def _resolve_limit(limit: Limit, problem: Problem) -> np.ndarray | None:
         claim = claim.covariance if claim.rate == 1 else None
     if claim is None:
         return None
-    efficient = problem.efficient_limit
+    efficient = problem.efficient_covariance
     if isinstance(claim, str):
         check_choice("limit", claim, ["efficient"])
         claim = efficient
@@ -139,8 +139,8 @@ def _batch_records(problem: Problem, horizon: int, batch_size: int) -> tuple[int
 def _exact_batch(problem: Problem, steps: np.ndarray, batch_size: int) -> theory.Curve | None:
     h, t = problem.hessian, steps * batch_size
     if problem._structure.inputs == "constant":
-        variance = np.trace(problem.efficient_limit) / t
-        risk = theory.excess_risk(h, problem.efficient_limit) / t
+        variance = np.trace(problem.efficient_covariance) / t
+        risk = theory.excess_risk(h, problem.efficient_covariance) / t
         return theory.Curve(variance, np.zeros(len(t)), variance, risk)
     if problem._structure.noise_std is not None:
         return theory.batch_curve(h, noise_std=problem._structure.noise_std, steps=t)

@@ -34,6 +34,10 @@ class MethodResult:
         bias_stderr: Its standard errors.
         covariance: The covariance matrix of u.
         nonfinite: How many runs held NaN or infinity.
+        coverage: For a method from `op.inference`, the share of runs whose interval holds w*, by
+            parameter. A run that has no interval yet does not cover. None for other methods.
+        interval_length: The mean of upper − lower, by parameter.
+        interval_length_stderr: Its standard errors.
         estimates: Each run's final estimate: a pytree like the parameters, with the runs first.
         diverged_runs: For each run, whether it ended not finite, or with |u|² > |u₀|² + tr S.
         limit_covariance: The predicted S, or None if there is no prediction.
@@ -53,6 +57,9 @@ class MethodResult:
     bias_stderr: np.ndarray
     covariance: np.ndarray
     nonfinite: np.ndarray
+    coverage: np.ndarray | None
+    interval_length: np.ndarray | None
+    interval_length_stderr: np.ndarray | None
     estimates: Any
     diverged_runs: np.ndarray
     limit_covariance: np.ndarray | None
@@ -97,7 +104,11 @@ def method_result(
     def recorded(array: np.ndarray) -> np.ndarray:
         return np.where(np.isfinite(array), array, np.inf)[kept:]
 
-    finals = np.concatenate(tally.finals)
+    finals = tally.finals[np.argsort(tally.run_ids)]
+    coverage = length = length_stderr = None
+    if tally.intervals is not None:
+        coverage, length = recorded(tally.intervals.mean.T.reshape(2, len(steps), -1))
+        length_stderr = recorded(tally.intervals.stderr[:, 1].reshape(len(steps), -1))
     result = MethodResult(
         name=plan.name,
         hyperparameters=dict(plan.settings),
@@ -110,6 +121,9 @@ def method_result(
         bias_stderr=recorded(tally.error.stderr),
         covariance=recorded(tally.error.covariance),
         nonfinite=tally.nonfinite[kept:],
+        coverage=coverage,
+        interval_length=length,
+        interval_length_stderr=length_stderr,
         estimates=unflatten(finals, problem.init),
         diverged_runs=_diverged_runs(finals, plan, problem, truth),
         limit_covariance=plan.limit,
@@ -124,7 +138,7 @@ def method_result(
 
 
 def _diverged_runs(finals: np.ndarray, plan: Plan, problem: Problem, truth: Truth) -> np.ndarray:
-    limit = problem.efficient_limit if plan.limit is None else plan.limit
+    limit = problem.efficient_covariance if plan.limit is None else plan.limit
     ceiling = np.sum((flatten(problem.init) - truth.optimum) ** 2) + np.trace(limit)
     with np.errstate(all="ignore"):
         return ~(np.sum((finals - truth.optimum) ** 2, axis=1) <= ceiling)
@@ -139,7 +153,7 @@ def _evidence(
     to_ratio = result.t / np.trace(plan.limit)
     ratio = to_ratio * result.squared_error
     # The error of an estimated w* is itself like that of a run of `optimum_samples` examples.
-    v = problem.efficient_limit
+    v = problem.efficient_covariance
     offset = np.trace(v) * (1 + Z_99 * gaussian_spread(v)) if np.trace(v) else 0
     return Evidence(
         runs=runs,

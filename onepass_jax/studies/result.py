@@ -9,7 +9,7 @@ import numpy as np
 
 from onepass_jax.core.files import PathLike
 from onepass_jax.core.tables import Table
-from onepass_jax.studies import storage
+from onepass_jax.studies import figures, hosts, storage
 from onepass_jax.studies.records import MethodResult
 
 if TYPE_CHECKING:
@@ -25,7 +25,9 @@ class StudyResult:
         problem: The problem's name.
         runs: How many runs each method had.
         batch_size: The examples in a step.
-        efficient_limit: tr H⁻¹GH⁻¹.
+        level: Of the confidence intervals.
+        optimum: The w* that errors are measured from, shaped like the parameters.
+        efficient_covariance: H⁻¹GH⁻¹.
         methods: The `MethodResult`s by name.
 
     Examples:
@@ -38,7 +40,9 @@ class StudyResult:
     problem: str
     runs: int
     batch_size: int
-    efficient_limit: float
+    level: float
+    optimum: Any
+    efficient_covariance: np.ndarray
     methods: Mapping[str, MethodResult]
 
     def __getitem__(self, name: str) -> MethodResult:
@@ -57,6 +61,11 @@ class StudyResult:
 
     def _repr_html_(self) -> str:
         return self.summary()._repr_html_()
+
+    @property
+    def efficient_limit(self) -> float:
+        """tr H⁻¹GH⁻¹."""
+        return float(np.trace(self.efficient_covariance))
 
     @property
     def estimates(self) -> dict[str, Any]:
@@ -86,25 +95,29 @@ class StudyResult:
                     verdict,
                 ]
             )
+        if any(method.coverage is not None for method in self.methods.values()):
+            rows[0][-1:-1] = ["coverage", "length"]
+            for row, method in zip(rows[1:], self.methods.values(), strict=True):
+                means = method.coverage, method.interval_length
+                row[-1:-1] = [_number(None if x is None else x[-1].mean(), 3) for x in means]
         title = f"{self.problem}: {self.runs:,} runs, tr H⁻¹GH⁻¹ = {_number(self.efficient_limit)}"
-        return Table.of(title, rows, text=(0, 7))
+        return Table.of(title, rows, text=(0, len(rows[0]) - 1))
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
         """Draw t·MSE against t, with 95% bands, the exact curves and the limits."""
-        from onepass_jax.plots.rates import Rate, plot_rates  # matplotlib is slow to import
+        return figures.rates(self, ax)
 
-        rates = [
-            Rate(
-                label=method.name,
-                t=method.t,
-                squared_error=method.squared_error,
-                stderr=method.squared_error_stderr,
-                exact=method.exact.squared_error if method.exact else None,
-                limit=method.limit,
-            )
-            for method in self.methods.values()
-        ]
-        return plot_rates(rates, efficient_limit=self.efficient_limit, title=self.problem, ax=ax)
+    def plot_coverage(self, ax: "Axes | None" = None, *, parameter: int = 0) -> "Axes":
+        """Draw how often the intervals for one flattened parameter cover it, against t."""
+        return figures.coverage(self, parameter, ax)
+
+    def plot_length(self, ax: "Axes | None" = None, *, parameter: int = 0) -> "Axes":
+        """Draw their mean length against t, over that of the interval from the true H⁻¹GH⁻¹."""
+        return figures.length(self, parameter, ax)
+
+    def plot_qq(self, ax: "Axes | None" = None, *, parameter: int = 0) -> "Axes":
+        """Draw the final errors, each over its predicted sd, against normal quantiles."""
+        return figures.qq(self, parameter, ax)
 
     def to_pandas(self) -> "pd.DataFrame":
         """A row for each method and record, and a column for each swept hyperparameter."""
@@ -127,6 +140,9 @@ class StudyResult:
                 "limit": method.limit or np.nan,
                 "verdict": method.verdict,
             }
+            if method.coverage is not None and method.interval_length is not None:
+                measured["coverage"] = method.coverage.mean(axis=1)
+                measured["interval_length"] = method.interval_length.mean(axis=1)
             swept = {
                 f"{name}_setting" if name in (*measured, "method") else name: value
                 for name, value in method.hyperparameters.items()
@@ -136,8 +152,9 @@ class StudyResult:
         return pd.concat(map(frame, self.methods.values()), ignore_index=True)
 
     def save(self, path: PathLike) -> None:
-        """Write everything to one file, atomically. `StudyResult.load` reads it."""
-        storage.save(path, self)
+        """Write everything to one file, atomically. Of several hosts, only the first writes."""
+        if hosts.is_first_process():
+            storage.save(path, self)
 
     @classmethod
     def load(cls, path: PathLike) -> "StudyResult":

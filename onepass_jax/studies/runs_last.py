@@ -9,18 +9,18 @@ other goes through `jax.vmap`, so every function works, and gives the result of 
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend import core
+
+from onepass_jax.core.replay import bind, replay
 
 # A product with more multiplications than this, for one run, is left to the matrix library.
 _LARGEST_FUSED_PRODUCT = 4096
 
-_INLINED_CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
 _ELEMENTWISE = frozenset(
     ["add", "add_any", "and", "atan2", "clamp", "div", "eq", "ge", "gt", "le", "lt", "max", "min",
      "mul", "ne", "or", "pow", "rem", "select_n", "sub", "xor"]
@@ -67,50 +67,31 @@ def map_runs(function: Callable[..., Any], runs: int, *arguments: Any) -> Any:
     traced, shapes = jax.make_jaxpr(
         lambda *leaves: function(*jax.tree.unflatten(structure, leaves)), return_shape=True
     )(*(value.of_one_run() for value in values))
-    return jax.tree.unflatten(jax.tree.structure(shapes), _replay(traced, values, runs))
-
-
-def _replay(traced: Any, inputs: Sequence[Value], runs: int) -> list[Value]:
-    jaxpr = traced.jaxpr
-    known = dict(zip(jaxpr.invars, inputs, strict=True))
-    known |= {var: Value(c, False) for var, c in zip(jaxpr.constvars, traced.consts, strict=True)}
-
-    def read(atom: Any) -> Value:
-        return Value(atom.val, False) if isinstance(atom, core.Literal) else known[atom]
-
-    for equation in jaxpr.eqns:
-        outputs = _apply(equation, [read(atom) for atom in equation.invars], runs)
-        known.update(zip(equation.outvars, outputs, strict=True))
-    return [read(atom) for atom in jaxpr.outvars]
+    apply = functools.partial(_apply, runs=runs)
+    outputs = replay(traced, values, constant=lambda array, _: Value(array, False), apply=apply)
+    return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
 
 def _apply(equation: Any, operands: list[Value], runs: int) -> list[Value]:
     name = equation.primitive.name
-    if name in _INLINED_CALLS:
-        return _replay(equation.params[_INLINED_CALLS[name]], operands, runs)
-
     arrays = [operand.array for operand in operands]
-    bind = functools.partial(_bind, equation)
+    operation = functools.partial(bind, equation)
     if not any(operand.varies for operand in operands):
-        return shared(bind(*arrays))
+        return shared(operation(*arrays))
     result = equation.outvars[0].aval if equation.outvars else None
     if result is not None and not jnp.issubdtype(result.dtype, jax.dtypes.extended):
         shape = (*result.shape, runs)
         if name in _ELEMENTWISE:
-            return varying(bind(*(jnp.broadcast_to(x.for_each_run(runs), shape) for x in operands)))
+            return varying(
+                operation(*(jnp.broadcast_to(x.for_each_run(runs), shape) for x in operands))
+            )
         if name in _RULES:
             spread = [operand.for_each_run(runs) for operand in operands]
             array = _RULES[name](*spread, shape=shape, params=equation.params)
             if array is not None:
                 return [Value(array.astype(result.dtype), True)]
     axes = [-1 if operand.varies else None for operand in operands]
-    return varying(jax.vmap(bind, in_axes=axes, out_axes=-1)(*arrays))
-
-
-def _bind(equation: Any, *arrays: Any) -> list[Any]:
-    params = equation.primitive.get_bind_params(equation.params)
-    outputs = equation.primitive.bind(*arrays, **params)
-    return list(outputs) if equation.primitive.multiple_results else [outputs]
+    return varying(jax.vmap(operation, in_axes=axes, out_axes=-1)(*arrays))
 
 
 def _dot(left: jax.Array, right: jax.Array, *, shape: Any, params: Any) -> jax.Array | None:

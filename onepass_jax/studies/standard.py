@@ -9,7 +9,6 @@ import math
 import weakref
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -21,6 +20,7 @@ from onepass_jax.problems import Problem
 from onepass_jax.problems.population import flatten
 from onepass_jax.studies.method import Method, exact_sgd
 from onepass_jax.studies.verdict import gaussian_spread, runs_needed
+from onepass_jax.theory.precision import call_in_float64
 from onepass_jax.transforms import gains, optimizers
 from onepass_jax.transforms.averaging import averaged
 
@@ -53,7 +53,7 @@ class StandardMethods:
 
     def __init__(self, problem: Problem, batch_size: int) -> None:
         self._problem, self._batch_size = problem, batch_size
-        self._structure, self._v = problem._structure, problem.efficient_limit
+        self._structure, self._v = problem._structure, problem.efficient_covariance
         self._h, self._g = problem.hessian, problem.gradient_covariance
         self._spectrum, self._basis = np.linalg.eigh(self._h)
         error = flatten(problem.init) - flatten(problem.optimum)
@@ -111,8 +111,7 @@ class StandardMethods:
             raise InputError("natural_gradient needs the model's Fisher. Give the problem fisher=.")
         if fisher is None:  # a linear model's Fisher factors are its Hessian factors
             return self.newton
-        with jax.enable_x64(True):
-            at_optimum = np.asarray(fisher(self._problem.optimum) if callable(fisher) else fisher)
+        at_optimum = call_in_float64(fisher, self._problem.optimum) if callable(fisher) else fisher
         matrix = theory.cramer_rao(at_optimum)
         limit = theory.sgd_limit(self._h, self._g, gain=matrix).covariance
         t0 = float(max(self._warm_steps, self._roughness(matrix, self._batch_size) - 1))

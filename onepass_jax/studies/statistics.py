@@ -46,16 +46,27 @@ class Tally(NamedTuple):
     error: Moments  # of u = w − w*
     sizes: Moments  # of (|u|², u'Hu/2)
     nonfinite: np.ndarray  # how many runs, at each record
-    finals: tuple[np.ndarray, ...]  # each tile's last estimates
+    intervals: Moments | None  # of (covered, length), for each record and parameter in turn
+    run_ids: np.ndarray
+    finals: np.ndarray  # the last estimate of each of those runs
 
     @classmethod
-    def of(cls, records: Sequence[Mapping[str, np.ndarray]], runs: int, truth: Truth) -> "Tally":
-        estimates = np.stack([record["estimate"][:runs] for record in records])
+    def of(
+        cls, records: Sequence[Mapping[str, np.ndarray]], ids: np.ndarray, truth: Truth
+    ) -> "Tally":
+        seen = {kind: np.stack([each[kind][: len(ids)] for each in records]) for kind in records[0]}
         with np.errstate(all="ignore"):  # diverged runs are counted, and spoil every mean
-            u = estimates - truth.optimum
+            u = seen["estimate"] - truth.optimum
             sizes = np.stack([np.sum(u**2, -1), np.sum((u @ truth.hessian) * u, -1) / 2], axis=-1)
+            intervals = None
+            if "lower" in seen:
+                length = np.float64(seen["upper"]) - seen["lower"]
+                inside = (seen["lower"] <= truth.optimum) & (truth.optimum <= seen["upper"])
+                pairs = np.stack([inside & np.isfinite(length), length], axis=-1)
+                intervals = Moments.of(pairs.transpose(0, 2, 1, 3).reshape(-1, len(ids), 2))
             nonfinite = np.sum(~np.isfinite(sizes[..., 0]), axis=1)
-            return cls(Moments.of(u), Moments.of(sizes), nonfinite, (estimates[-1].copy(),))
+            finals = seen["estimate"][-1].copy()
+            return cls(Moments.of(u), Moments.of(sizes), nonfinite, intervals, ids, finals)
 
     def merged(self, other: "Tally") -> "Tally":
         with np.errstate(all="ignore"):
@@ -63,5 +74,7 @@ class Tally(NamedTuple):
                 self.error.merged(other.error),
                 self.sizes.merged(other.sizes),
                 self.nonfinite + other.nonfinite,
-                self.finals + other.finals,
+                self.intervals and other.intervals and self.intervals.merged(other.intervals),
+                np.concatenate([self.run_ids, other.run_ids]),
+                np.concatenate([self.finals, other.finals]),
             )

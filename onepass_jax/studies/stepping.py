@@ -1,5 +1,6 @@
 """The compiled steps of an optax transform, on a tile of runs."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,14 +10,19 @@ import optax
 from jax.flatten_util import ravel_pytree
 
 from onepass_jax.core.errors import InputError
+from onepass_jax.inference.intervals import IntervalState, conf_int
 from onepass_jax.problems import Problem
 from onepass_jax.studies.method import Method, as_method
 from onepass_jax.studies.runs_last import Value, for_each_run, is_value, map_runs, shared, varying
-from onepass_jax.transforms.averaging import AverageState, averaged_params, find_states
+from onepass_jax.transforms.averaging import estimate_of, find_states
 
 # Makes the method from its hyperparameters. It is `jit`'s static argument, so a sweep, or a study
 # that is repeated, compiles once.
 Build = Callable[..., Any]
+
+
+# Optax's line searches refuse a keyword that is not their own unless `value_fn` names it.
+_SIGNATURE = inspect.signature(lambda w, obj_fn, grad_fn, example, batch_size, curvature, l2: None)
 
 
 class FixedMethod(NamedTuple):
@@ -88,9 +94,11 @@ def advance(
     return jax.lax.fori_loop(first, last, body, carry)
 
 
-def observe(build: Build, settings: Any, carry: Any, runs: int) -> dict[str, jax.Array]:
+def observe(
+    build: Build, settings: Any, carry: Any, runs: int, level: float
+) -> dict[str, jax.Array]:
     """What is recorded of each run, as arrays of shape (d, runs)."""
-    read_out = as_method(build(**settings)).estimate or _average_or_iterate
+    read_out = as_method(build(**settings)).estimate or estimate_of
 
     def of_one_run(params: Any, state: Any) -> dict[str, jax.Array]:
         estimate = read_out(state, params)
@@ -99,14 +107,17 @@ def observe(build: Build, settings: Any, carry: Any, runs: int) -> dict[str, jax
                 "estimate(state, params) must return a pytree like the parameters, but its "
                 f"shapes are {jax.tree.map(jnp.shape, estimate)}. Note the order of its arguments."
             )
-        return {"estimate": ravel_pytree(estimate)[0]}
+        seen = {"estimate": estimate}
+        if find_states(state, IntervalState):
+            seen |= conf_int(state, level)._asdict()
+        return {name: ravel_pytree(tree)[0] for name, tree in seen.items()}
 
     return for_each_run(map_runs(of_one_run, runs, *carry), runs)
 
 
 def _step(tx: Any, objective: Objective, carry: Any, block: Any, index: Any) -> Any:
     def of_one_run(params: Any, state: Any, batch: Any) -> Any:
-        def value_fn(w: Any) -> jax.Array:
+        def value_fn(w: Any, **_: Any) -> jax.Array:
             return jnp.mean(_each_example(objective.loss, w, batch))
 
         value, grads = jax.value_and_grad(value_fn)(params)
@@ -123,6 +134,7 @@ def _step(tx: Any, objective: Objective, carry: Any, block: Any, index: Any) -> 
         if objective.curvature is not None:
             keywords["curvature"] = _each_example(objective.curvature, params, batch)
             keywords["l2"] = objective.l2
+        value_fn.__signature__ = _SIGNATURE  # type: ignore[attr-defined]
         updates, state = optax.with_extra_args_support(tx).update(grads, state, params, **keywords)
         return optax.apply_updates(params, updates), state
 
@@ -137,10 +149,6 @@ def _each_example(function: Callable[[Any, Any], Any], params: Any, batch: Any) 
     if len(jax.tree.leaves(batch)[0]) > 1:
         return jax.vmap(function, in_axes=(None, 0))(params, batch)
     return function(params, jax.tree.map(lambda leaf: leaf[0], batch))[None]
-
-
-def _average_or_iterate(state: Any, params: Any) -> Any:
-    return averaged_params(state, params) if find_states(state, AverageState) else params
 
 
 def _own_key(leaf: Any, run: jax.Array) -> Any:

@@ -3,22 +3,26 @@
 import math
 import warnings
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-from onepass_jax.core.errors import InputError, OnePassWarning, check_count
+from onepass_jax.core.errors import InputError, OnePassWarning, check_count, check_level
+from onepass_jax.core.files import PathLike
 from onepass_jax.core.memory import require_memory
 from onepass_jax.problems import Problem
-from onepass_jax.problems.population import Truth
+from onepass_jax.problems.population import unflatten
+from onepass_jax.studies.checkpoints import Checkpoint, fingerprint
 from onepass_jax.studies.draws import RUNS_PER_BLOCK, Draws
-from onepass_jax.studies.engine import run_lanes
+from onepass_jax.studies.engine import Engine
 from onepass_jax.studies.lanes import BatchLane, Lane, TransformLane
 from onepass_jax.studies.plan import Plan, make_plans
 from onepass_jax.studies.records import MethodResult, method_result
 from onepass_jax.studies.result import StudyResult
 from onepass_jax.studies.verdict import gaussian_spread, runs_needed
+from onepass_jax.transforms.arguments import check_range
 
 # An estimated w* gets this many examples for each of a run's, so its error adds 0.2% on average.
 _OPTIMUM_SAMPLES_PER_EXAMPLE = 500
@@ -32,6 +36,9 @@ def study(
     runs: int | None = None,
     steps: int | None = None,
     batch_size: int = 1,
+    level: float = 0.95,
+    checkpoint: PathLike | None = None,
+    checkpoint_seconds: float = 30.0,
     progress: bool | None = None,
 ) -> StudyResult:
     r"""Measure :math:`t\,E|w_t - w^*|^2` for each method, and hold it against its limit.
@@ -49,6 +56,10 @@ def study(
         steps: The updates in a run, so that t ends at `steps * batch_size` examples. By default,
             each method runs until theory expects its limit to hold.
         batch_size: The examples in a step, whose gradients are averaged.
+        level: Of the intervals, for methods from `op.inference`.
+        checkpoint: A folder in which to keep the runs. The same call then resumes where it
+            stopped, and a call with more runs or steps does only what is new.
+        checkpoint_seconds: How often runs under way are saved.
         progress: Whether to show a progress bar. The default is to, in a terminal or a notebook.
 
     Examples:
@@ -66,6 +77,8 @@ def study(
     batch_size = check_count("batch_size", batch_size)
     runs = None if runs is None else check_count("runs", runs)
     steps = None if steps is None else check_count("steps", steps)
+    level = check_level(level)
+    check_range("checkpoint_seconds", checkpoint_seconds, at_least=0)
     draws = Draws.of(problem, key, batch_size)
     plans = make_plans(problem, methods, steps, batch_size)
     runs = runs or _enough_runs(problem, plans)
@@ -76,9 +89,15 @@ def study(
     longest = batch_size * max(plan.record_steps[-1] for plan in plans)
     truth = problem._truth_from(min(_OPTIMUM_SAMPLES_PER_EXAMPLE, max(runs, 100)) * longest)
     # Two names for one method, such as Newton and a linear model's natural gradient, run once.
-    lanes = {_identity(plan): _lane(plan, problem, truth) for plan in plans}
-    tallies = run_lanes(problem, truth, list(lanes.values()), draws, runs=runs, progress=progress)
-    tally_of = dict(zip(lanes, tallies, strict=True))
+    distinct = {_identity(plan): plan for plan in plans}
+    lanes = {plan.name: _lane(plan, problem, level) for plan in distinct.values()}
+    engine = Engine(problem, truth, list(lanes.values()), draws, runs)
+    store = None
+    if checkpoint is not None:
+        settings = fingerprint(problem, lanes, engine.first_tile(), level)
+        store = Checkpoint(Path(checkpoint), checkpoint_seconds, list(lanes), settings)
+        store.check_folder()
+    tally_of = dict(zip(distinct, engine.run(checkpoint=store, progress=progress), strict=True))
     results = [
         method_result(plan, tally_of[_identity(plan)], problem, truth, batch_size) for plan in plans
     ]
@@ -89,7 +108,9 @@ def study(
         problem=problem.name,
         runs=runs,
         batch_size=batch_size,
-        efficient_limit=float(np.trace(problem.efficient_limit)),
+        level=level,
+        optimum=unflatten(truth.optimum, problem.init),
+        efficient_covariance=problem.efficient_covariance,
         methods={result.name: result for result in results},
     )
 
@@ -98,16 +119,17 @@ def _identity(plan: Plan) -> Any:
     return plan.build, tuple(plan.settings.items()), plan.first_step, plan.record_steps
 
 
-def _lane(plan: Plan, problem: Problem, truth: Truth) -> Lane:
+def _lane(plan: Plan, problem: Problem, level: float) -> Lane:
+    truth = problem._truth  # not the sharpened one, so that the runs do not depend on the horizon
     if plan.build is None:
         return BatchLane(problem, truth, plan.record_steps)
     return TransformLane(
-        problem, truth, plan.record_steps, plan.first_step, plan.build, plan.settings
+        problem, truth, plan.record_steps, plan.first_step, plan.build, plan.settings, level
     )
 
 
 def _enough_runs(problem: Problem, plans: Sequence[Plan]) -> int:
-    limits = [problem.efficient_limit if plan.limit is None else plan.limit for plan in plans]
+    limits = [problem.efficient_covariance if plan.limit is None else plan.limit for plan in plans]
     needed = max((runs_needed(gaussian_spread(s)) for s in limits if np.trace(s) > 0), default=1)
     return RUNS_PER_BLOCK * math.ceil(needed / RUNS_PER_BLOCK)  # the rest of a block is free
 

@@ -11,8 +11,9 @@ from numpy.typing import ArrayLike
 
 from onepass_jax.core.errors import InputError, check_count
 from onepass_jax.core.matrices import positive_definite
-from onepass_jax.theory.derivatives import float64_on_cpu
+from onepass_jax.theory.derivatives import as_partial
 from onepass_jax.theory.limits import checked_matrices
+from onepass_jax.theory.precision import call_in_float64, float64_on_cpu
 
 _STEPS_AT_ONCE = 5000
 
@@ -101,17 +102,19 @@ def sgd_curve(
     else:
         h, square = np.diag(spectrum), np.outer(error, error)
 
+    schedule = as_partial(learning_rate) if callable(learning_rate) else np.float64(learning_rate)
     moments = _Moments(error, error, square, square, square)
     found = np.empty((3, len(wanted)))
-    with float64_on_cpu():
-        for first in range(0, wanted.max(), _STEPS_AT_ONCE):
-            t = np.arange(first, first + _STEPS_AT_ONCE) + 1
-            gains = jax.vmap(learning_rate)(t - 1) if callable(learning_rate) else learning_rate
-            since = np.ones(len(t)) if start is None else np.maximum(t - start, 1)
-            schedule = np.broadcast_to(np.float64(gains), t.shape), (decay + 1) / (since + decay)
-            moments, traces = _recurse(moments, schedule, h, g, b, noise_scale, random_inputs)
-            here = (wanted > first) & (wanted <= t[-1])
-            found[:, here] = np.asarray(traces)[wanted[here] - first - 1].T
+    for first in range(0, wanted.max(), _STEPS_AT_ONCE):
+        t = np.arange(first, first + _STEPS_AT_ONCE) + 1
+        gains = call_in_float64(_gains, schedule, t - 1)
+        since = np.ones(len(t)) if start is None else np.maximum(t - start, 1)
+        with float64_on_cpu():
+            moments, traces = _recurse(
+                moments, (gains, (decay + 1) / (since + decay)), h, g, b, noise_scale, random_inputs
+            )
+        here = (wanted > first) & (wanted <= t[-1])
+        found[:, here] = np.asarray(traces)[wanted[here] - first - 1].T
     squared_error, squared_bias, risk = np.where(np.isfinite(found), found, np.inf)
     finite_bias = np.where(np.isfinite(squared_error), squared_bias, 0)
     return Curve(squared_error, squared_bias, squared_error - finite_bias, risk)
@@ -131,6 +134,11 @@ def batch_curve(hessian: ArrayLike, *, noise_std: float, steps: ArrayLike) -> Cu
     scale = np.where(spare > 0, noise_std**2 / np.maximum(spare, 1), np.inf)
     variance = scale * np.trace(np.linalg.inv(h))
     return Curve(variance, np.zeros_like(variance), variance, scale * len(h) / 2)
+
+
+def _gains(schedule: Any, counts: jax.Array) -> jax.Array:
+    gains = jax.vmap(schedule)(counts) if callable(schedule) else schedule
+    return jnp.broadcast_to(gains, counts.shape).astype(float)
 
 
 def _checked_steps(steps: ArrayLike) -> np.ndarray:

@@ -1,8 +1,8 @@
 """H and G of any loss, by automatic differentiation over a set of examples, in float64."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
+import operator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,6 +12,7 @@ from jax.flatten_util import ravel_pytree
 
 from onepass_jax.core.errors import InputError
 from onepass_jax.core.memory import require_memory
+from onepass_jax.theory.precision import call_in_float64
 
 Loss = Callable[[Any, Any], Any]
 
@@ -46,23 +47,6 @@ def gradient_covariance(loss: Loss, params: Any, examples: Any) -> np.ndarray:
     return _finite("gradient", mean_over(_gradient_spread, loss, params, examples, mean))
 
 
-@contextlib.contextmanager
-def float64_on_cpu() -> Iterator[None]:
-    """Compute in float64 whatever the global setting, on the one device that always has it."""
-    with jax.enable_x64(True), jax.default_device(jax.local_devices(backend="cpu")[0]):
-        yield
-
-
-def in_float64(tree: Any) -> Any:
-    """The pytree as NumPy arrays, those of floating point in float64."""
-
-    def widen(leaf: Any) -> np.ndarray:
-        array = np.asarray(leaf)
-        return np.asarray(array, np.float64) if jnp.issubdtype(array.dtype, jnp.floating) else array
-
-    return jax.tree.map(widen, tree)
-
-
 def count_rows(examples: Any) -> int:
     """The common length of a pytree's arrays."""
     lengths = [np.shape(leaf)[0] if np.ndim(leaf) else 0 for leaf in jax.tree.leaves(examples)]
@@ -92,11 +76,9 @@ def mean_over(
     )
     chunk_rows = max(1, min(_ROWS_AT_ONCE, 2**23 // size**2))
     total = 0.0
-    with float64_on_cpu():
-        for first in range(0, rows, chunk_rows):
-            part = slice(first, first + chunk_rows)
-            chunk = in_float64(jax.tree.map(lambda leaf, part=part: leaf[part], examples))
-            total += np.asarray(_sum_over(quantity, as_partial(loss), params, chunk, extra))
+    for first in range(0, rows, chunk_rows):
+        chunk = jax.tree.map(operator.itemgetter(slice(first, first + chunk_rows)), examples)
+        total += call_in_float64(_sum_of(quantity), as_partial(loss), params, chunk, extra)
     return total / rows
 
 
@@ -117,11 +99,14 @@ def _gradient_spread(loss: Any, flat: jax.Array, mean: jax.Array) -> jax.Array:
     return jnp.outer(centred, centred)
 
 
-@functools.partial(jax.jit, static_argnames="quantity")
-def _sum_over(quantity: Any, loss: Loss, params: Any, examples: Any, extra: Any) -> jax.Array:
-    flat, unravel = ravel_pytree(params)
-    each = jax.vmap(lambda example: quantity(lambda w: loss(unravel(w), example), flat, *extra))
-    return jnp.sum(each(examples), axis=0)
+@functools.cache  # one function object for each quantity, so that it compiles once
+def _sum_of(quantity: Callable[..., Any]) -> Callable[..., jax.Array]:
+    def total(loss: Loss, params: Any, examples: Any, extra: Any) -> jax.Array:
+        flat, unravel = ravel_pytree(params)
+        each = jax.vmap(lambda row: quantity(lambda w: loss(unravel(w), row), flat, *extra))
+        return jnp.sum(each(examples), axis=0)
+
+    return total
 
 
 def _finite(what: str, matrix: np.ndarray) -> np.ndarray:

@@ -6,7 +6,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.flatten_util import ravel_pytree
 
 from onepass_jax.core.errors import InputError
 
@@ -45,3 +47,10 @@ def bind_keywords(value_fn: Callable[..., Any], keywords: Mapping[str, Any]) -> 
     """Give `value_fn` those of the update's keywords that it names, as optax's line searches do."""
     named = list(inspect.signature(value_fn).parameters)[1:]
     return functools.partial(value_fn, **{key: keywords[key] for key in named if key in keywords})
+
+
+def ravel(tree: Any) -> tuple[jax.Array, Callable[[jax.Array], Any]]:
+    """Flatten to at least float32: curvature is meaningless in half precision."""
+    flat, unravel = ravel_pytree(tree)
+    wide = flat.astype(jnp.promote_types(flat.dtype, jnp.float32))
+    return wide, lambda vector: unravel(vector.astype(flat.dtype))

@@ -4,11 +4,12 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.flatten_util import ravel_pytree
 
 from onepass_jax.core.errors import InputError
-from onepass_jax.transforms.arguments import Number, check_range, require_params
+from onepass_jax.transforms.arguments import Number, check_range, is_traced, require_params
 from onepass_jax.transforms.running_mean import RunningMean
 
 State = TypeVar("State")
@@ -16,7 +17,8 @@ State = TypeVar("State")
 
 class AverageState(NamedTuple):
     num_iterates: jax.Array  # int32 scalar; those before the start count too
-    latest_weight: jax.Array  # μ_t, from which a wrapper can tell what kind of average this is
+    latest_weight: jax.Array  # μ_t; this and γ tell a wrapper what kind of average it is
+    decay: Any
     average: RunningMean
     inner_state: optax.OptState
 
@@ -50,12 +52,15 @@ def averaged(
     """
     check_range("start", start, at_least=0)
     check_range("decay", decay, at_least=0)
+    # In NumPy it stays a number that a wrapper can check, even under jit.
+    recorded_decay = jnp.float32(decay) if is_traced(decay) else np.asarray(decay, np.float32)
     wrapped = optax.with_extra_args_support(inner)
 
     def init(params: optax.Params) -> AverageState:
         return AverageState(
             jnp.zeros((), jnp.int32),
             jnp.ones((), jnp.float32),
+            recorded_decay,
             RunningMean.starting_at(params),
             wrapped.init(params),
         )
@@ -68,7 +73,8 @@ def averaged(
         t = optax.safe_increment(state.num_iterates)
         weight = (decay + 1) / (jnp.maximum(t - start, 1).astype(float) + decay)
         average = state.average.moved_towards(optax.apply_updates(params, updates), weight)
-        return updates, AverageState(jnp.asarray(t), jnp.float32(weight), average, inner_state)
+        kind = jnp.float32(weight), recorded_decay
+        return updates, AverageState(jnp.asarray(t), *kind, average, inner_state)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
@@ -100,6 +106,11 @@ def averaged_params(state: optax.OptState, params: optax.Params | None = None) -
     if isinstance(averages[0], jax.Array) and not isinstance(params, jax.Array):
         return ravel_pytree(params)[1](averages[0].ravel())
     return jax.tree.map(lambda now, *means: _sole_average(*means, default=now), params, *averages)
+
+
+def estimate_of(state: optax.OptState, params: optax.Params) -> Any:
+    """The average where there is one, else the iterate."""
+    return averaged_params(state, params) if find_states(state, AverageState) else params
 
 
 def _is_masked(node: object) -> bool:

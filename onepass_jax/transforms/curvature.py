@@ -25,10 +25,6 @@ class MeanCurvature(NamedTuple):
     weight: jax.Array
     mean: jax.Array
 
-    @classmethod
-    def empty(cls, shape: tuple[int, ...], dtype: jnp.dtype) -> "MeanCurvature":
-        return cls(jnp.zeros((), dtype), jnp.zeros(shape, dtype))
-
     def add(self, curvature: jax.Array, forgetting: Number | None) -> "MeanCurvature":
         weight = _next_weight(self.weight, forgetting)
         return MeanCurvature(weight, self.mean + (curvature - self.mean) / weight)

@@ -8,7 +8,23 @@ import jax
 import jax.numpy as jnp
 import jax.scipy.linalg
 
+from onepass_jax.core.memory import require_memory
+from onepass_jax.transforms.arguments import ravel
+
 _LARGEST_UNROLLED = 16
+
+
+def zeros_for_matrix(params: object, diagonal: bool) -> jax.Array:
+    """A d × d matrix for the d parameters, or its diagonal."""
+    flat = ravel(params)[0]
+    size = len(flat)
+    if not diagonal:
+        require_memory(
+            4 * size**2 * flat.dtype.itemsize,  # a state holds two, and an update makes two more
+            f"A full matrix for {size:,} parameters",
+            "Pass diagonal=True, or wrap only a part of them with optax.masked.",
+        )
+    return jnp.zeros((size,) if diagonal else (size, size), flat.dtype)
 
 
 def matvec(matrix: jax.Array, vector: jax.Array) -> jax.Array:

@@ -3,7 +3,7 @@
 Matrices act on the parameters flattened as by `jax.flatten_util.ravel_pytree`.
 """
 
-import math
+import functools
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
@@ -11,26 +11,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.flatten_util import ravel_pytree
 from jax.typing import ArrayLike
 
 from onepass_jax.core.errors import InputError
 from onepass_jax.core.matrices import positive_definite, square_matrix
-from onepass_jax.core.memory import require_memory
 from onepass_jax.transforms.arguments import (
     Number,
-    bind_keywords,
     check_range,
     is_traced,
+    ravel,
     require_params,
 )
 from onepass_jax.transforms.curvature import InverseRoot, MeanCurvature
-from onepass_jax.transforms.linalg import matvec
+from onepass_jax.transforms.linalg import matvec, zeros_for_matrix
+from onepass_jax.transforms.measures import Curvature, from_factors, measure_hessian
 
 Fisher = ArrayLike | Callable[[Any], ArrayLike] | Literal["empirical"] | None
 
 _DEFAULT_DAMPING = 1.0
-_HESSIAN_ROWS_AT_ONCE = 64
 
 
 class CurvatureState(NamedTuple):
@@ -40,12 +38,8 @@ class CurvatureState(NamedTuple):
     from_factors: InverseRoot | None  # None in the diagonal form, which needs no inverse
 
 
-class _Curvature(NamedTuple):
-    """One step's curvature: F'F + diag(`penalty`) for the rows F of `factors`, or `matrix`."""
-
-    factors: jax.Array | None = None
-    penalty: jax.Array | None = None
-    matrix: jax.Array | None = None  # only its diagonal, in the diagonal form
+class HessianState(CurvatureState):
+    """Its own class, so that a wrapper can tell Newton's method from the natural gradient."""
 
 
 def scale_by_matrix(matrix: ArrayLike) -> optax.GradientTransformationExtraArgs:
@@ -63,7 +57,7 @@ def scale_by_matrix(matrix: ArrayLike) -> optax.GradientTransformationExtraArgs:
     check_range("matrix", gain)
 
     def update(updates: Any, state: Any, params: Any = None, **_: Any) -> tuple[Any, Any]:
-        flat, unravel = _ravel(updates)
+        flat, unravel = ravel(updates)
         _check_size("The matrix", gain.shape, len(flat))
         cast = jnp.asarray(gain, flat.dtype)
         return unravel(matvec(cast, flat) if cast.ndim == 2 else cast * flat), state
@@ -109,20 +103,8 @@ def scale_by_inverse_hessian(
     if hessian is not None:
         return _scale_by_fixed_inverse("hessian", hessian, damping, forgetting, diagonal)
 
-    def measure(
-        updates: Any, params: Any, *, curvature: Any = None, value_fn: Any = None, **keywords: Any
-    ) -> _Curvature:
-        if curvature is not None:
-            return _from_factors(curvature, keywords.get("l2"), updates)
-        if value_fn is None:
-            raise InputError(
-                "scale_by_inverse_hessian() needs the loss or its curvature. Call tx.update(grads, "
-                "state, params, value_fn=loss_on_this_batch), or pass curvature=factors."
-            )
-        require_params(params, "scale_by_inverse_hessian")
-        return _Curvature(matrix=_hessian(bind_keywords(value_fn, keywords), params, diagonal))
-
-    return _scale_by_running_inverse(measure, damping, forgetting, diagonal)
+    measure = functools.partial(measure_hessian, "scale_by_inverse_hessian", diagonal)
+    return _scale_by_running_inverse(HessianState, measure, damping, forgetting, diagonal)
 
 
 def scale_by_inverse_fisher(
@@ -164,20 +146,20 @@ def scale_by_inverse_fisher(
     if fisher not in (None, "empirical"):
         raise InputError(f'fisher must be a function, a matrix or "empirical", not {fisher!r}.')
 
-    def measure(
-        updates: Any, params: Any, *, curvature: Any = None, batch_size: Any = 1, **keywords: Any
-    ) -> _Curvature:
-        if fisher is None and curvature is not None:
-            return _from_factors(curvature, keywords.get("l2"), updates)
+    def measure(updates: Any, params: Any, keywords: Any) -> Curvature:
+        if fisher is None and keywords.get("curvature") is not None:
+            return from_factors(keywords["curvature"], keywords.get("l2"), updates)
+        batch_size = keywords.get("batch_size", 1)
         check_range("batch_size", batch_size, at_least=1)
-        flat = _ravel(updates)[0]
-        return _Curvature(factors=(flat * jnp.sqrt(jnp.asarray(batch_size, flat.dtype)))[None])
+        flat = ravel(updates)[0]
+        return Curvature(factors=(flat * jnp.sqrt(jnp.asarray(batch_size, flat.dtype)))[None])
 
-    return _scale_by_running_inverse(measure, damping, forgetting, diagonal)
+    return _scale_by_running_inverse(CurvatureState, measure, damping, forgetting, diagonal)
 
 
 def _scale_by_running_inverse(
-    measure: Callable[..., _Curvature],
+    state_class: type[CurvatureState],
+    measure: Callable[..., Curvature],
     damping: Number | None,
     forgetting: Number | None,
     diagonal: bool,
@@ -189,18 +171,16 @@ def _scale_by_running_inverse(
     def init(params: optax.Params) -> CurvatureState:
         mean = _empty_mean(params, diagonal)
         root = None if diagonal else InverseRoot.empty(len(mean.mean), mean.mean.dtype, ridge)
-        return CurvatureState(mean, root)
+        return state_class(mean, root)
 
     def update(updates: Any, state: Any, params: Any = None, **keywords: Any) -> tuple[Any, Any]:
-        flat, unravel = _ravel(updates)
-        factors, penalty, matrix = measure(updates, params, **keywords)
+        flat, unravel = ravel(updates)
+        curvature = measure(updates, params, keywords)
         # The estimate takes in this step's curvature first; the stale inverse can overshoot badly.
-        if factors is not None and not diagonal:
-            root = state.from_factors.add(factors, penalty, ridge, forgetting)
+        if curvature.factors is not None and not diagonal:
+            root = state.from_factors.add(curvature.factors, curvature.penalty, ridge, forgetting)
             return unravel(root.solve(flat)), state._replace(from_factors=root)
-        if factors is not None:
-            matrix = jnp.sum(factors**2, axis=0) + (0 if penalty is None else penalty)
-        mean = state.from_matrices.add(matrix, forgetting)
+        mean = state.from_matrices.add(curvature.summed(diagonal), forgetting)
         return unravel(mean.solve(flat, ridge)), state._replace(from_matrices=mean)
 
     return optax.GradientTransformationExtraArgs(init, update)
@@ -218,7 +198,7 @@ def _scale_by_model_fisher(
 
     def update(updates: Any, state: Any, params: Any = None, **_: Any) -> tuple[Any, Any]:
         require_params(params, "scale_by_inverse_fisher")
-        flat, unravel = _ravel(updates)
+        flat, unravel = ravel(updates)
         with jax.default_matmul_precision("highest"):
             matrix = jnp.asarray(fisher(params), flat.dtype)
         _check_size("The result of fisher(params)", matrix.shape, len(flat))
@@ -253,68 +233,9 @@ def _scale_by_fixed_inverse(
     return scale_by_matrix(xp.linalg.inv(damped if traced else positive_definite(name, damped)))
 
 
-def _ravel(tree: Any) -> tuple[jax.Array, Callable[[jax.Array], Any]]:
-    """Flatten to at least float32: curvature is meaningless in half precision."""
-    flat, unravel = ravel_pytree(tree)
-    wide = flat.astype(jnp.promote_types(flat.dtype, jnp.float32))
-    return wide, lambda vector: unravel(vector.astype(flat.dtype))
-
-
 def _empty_mean(params: optax.Params, diagonal: bool) -> MeanCurvature:
-    flat = _ravel(params)[0]
-    size = len(flat)
-    if not diagonal:
-        require_memory(
-            4 * size**2 * flat.dtype.itemsize,  # the two forms, and the update's temporaries
-            f"A full curvature matrix for {size:,} parameters",
-            "Pass diagonal=True, or precondition only a part of them with optax.masked.",
-        )
-    return MeanCurvature.empty((size,) if diagonal else (size, size), flat.dtype)
-
-
-def _hessian(value_fn: Callable[[Any], Any], params: optax.Params, diagonal: bool) -> jax.Array:
-    flat, unravel = _ravel(params)
-    with jax.default_matmul_precision("highest"):
-        gradient = jax.grad(lambda w: value_fn(unravel(w)))
-        if not diagonal:
-            return jax.jacfwd(gradient)(flat)
-
-        def entry(j: jax.Array) -> jax.Array:
-            axis = (jnp.arange(len(flat)) == j).astype(flat.dtype)
-            return jnp.sum(jax.jvp(gradient, (flat,), (axis,))[1] * axis)
-
-        return jax.lax.map(entry, jnp.arange(len(flat)), batch_size=_HESSIAN_ROWS_AT_ONCE)
-
-
-def _from_factors(curvature: Any, l2: Any, updates: Any) -> _Curvature:
-    leaves, structure = jax.tree.flatten(updates)
-    dtype = _ravel(updates)[0].dtype
-    if jax.tree.structure(curvature) != structure:
-        raise InputError(
-            f"curvature must be a pytree like the parameters, {structure}, but is "
-            f"{jax.tree.structure(curvature)}. Inside optax.masked or optax.partition, pass "
-            "mask_compatible_extra_args=True."
-        )
-    factors = jax.tree.leaves(curvature)
-    leading = jnp.shape(factors[0])[: max(0, jnp.ndim(factors[0]) - jnp.ndim(leaves[0]))]
-    for factor, leaf in zip(factors, leaves, strict=True):
-        if jnp.shape(factor) != leading + jnp.shape(leaf):
-            raise InputError(
-                f"curvature has shape {jnp.shape(factor)} for a parameter of shape "
-                f"{jnp.shape(leaf)}. Give each the parameter's shape, after the same batch axes."
-            )
-    rows = jnp.concatenate([jnp.reshape(f, (math.prod(leading), -1)) for f in factors], axis=1)
-    rows = rows.astype(dtype) / math.sqrt(leading[0] if leading else 1)
-    if l2 is None:
-        return _Curvature(factors=rows)
-    for strength in jax.tree.leaves(l2):
-        check_range("l2", strength, at_least=0)
-    penalty = jax.tree.map(
-        lambda strength, leaf: jnp.full(jnp.shape(leaf), strength, dtype),
-        jax.tree.broadcast(l2, updates),
-        updates,
-    )
-    return _Curvature(factors=rows, penalty=ravel_pytree(penalty)[0])
+    zeros = zeros_for_matrix(params, diagonal)
+    return MeanCurvature(jnp.zeros((), zeros.dtype), zeros)
 
 
 def _check_size(what: str, shape: tuple[int, ...], size: int) -> None:

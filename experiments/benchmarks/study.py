@@ -1,0 +1,159 @@
+"""`op.study` against plain JAX, NumPy and Numba: least squares, d = 10, 1,024 runs of 10,000 steps.
+
+Every contender draws its own examples and returns each run's final estimate, and their errors are
+checked against each other, so none wins by doing less. Parts: speed, memory.
+"""
+
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from experiments.benchmarks.harness import Figure, best_seconds, measure_process, report
+
+SIZE, RUNS, STEPS = 10, 1024, 10_000
+SPECTRUM = np.geomspace(1, 0.1, SIZE)
+STD = np.sqrt(SPECTRUM).astype(np.float32)
+
+
+def gain(count):
+    return 0.25 * (1 + 0.025 * count) ** (-2 / 3)
+
+
+GAINS = gain(np.arange(STEPS)).astype(np.float32)
+
+
+def plain_jax(step, init):
+    """jit(vmap(scan)), with a key for each run and step."""
+    import jax
+    import jax.numpy as jnp
+
+    def run(key):
+        def body(carry, inputs):
+            z = jax.random.normal(inputs[0], (SIZE + 1,))
+            x = STD * z[:SIZE]
+            return step(carry, x, jnp.sum(x) + z[SIZE], inputs[1]), None
+
+        return jax.lax.scan(body, init, (jax.random.split(key, STEPS), jnp.arange(STEPS)))[0][0]
+
+    runs = jax.jit(jax.vmap(run))
+    return lambda: np.asarray(runs(jax.random.split(jax.random.key(0), RUNS)))
+
+
+def averaged_step(carry, x, y, count):
+    average, w = carry
+    w = w - gain(count) * (w @ x - y) * x
+    return average + (w - average) / (count + 1), w
+
+
+def sherman_morrison_step(carry, x, y, count):
+    w, inverse = carry
+    u = inverse @ x
+    k = u / (1 + x @ u)
+    return w - k * (w @ x - y), inverse - k[:, None] * u[None, :]
+
+
+def numpy_across_runs():
+    rng = np.random.default_rng(0)
+    w, average = np.zeros((2, SIZE, RUNS), np.float32)
+    for t in range(STEPS):
+        z = rng.standard_normal((SIZE + 1, RUNS), np.float32)
+        x = STD[:, None] * z[:SIZE]
+        w -= GAINS[t] * (np.einsum("dr,dr->r", w - 1, x) - z[SIZE]) * x
+        average += (w - average) / np.float32(t + 1)
+    return average.T
+
+
+def numba_on_both_cores():
+    import numba
+
+    @numba.njit(nogil=True, fastmath=True)
+    def loop(rng, runs, gains, std):
+        averages = np.zeros((runs, SIZE), np.float32)
+        x = np.empty(SIZE, np.float32)
+        for average in averages:
+            w = np.zeros(SIZE, np.float32)
+            for t in range(STEPS):
+                residual = np.float32(-rng.standard_normal())
+                for j in range(SIZE):
+                    x[j] = std[j] * rng.standard_normal()
+                    residual += (w[j] - np.float32(1)) * x[j]
+                weight = np.float32(1 / (t + 1))
+                for j in range(SIZE):
+                    w[j] -= gains[t] * residual * x[j]
+                    average[j] += (w[j] - average[j]) * weight
+        return averages
+
+    def both():
+        with ThreadPoolExecutor(2) as pool:
+            generators = np.random.default_rng(0).spawn(2)
+            return np.concatenate(
+                list(pool.map(lambda g: loop(g, RUNS // 2, GAINS, STD), generators))
+            )
+
+    return both
+
+
+def speed():
+    import jax
+    import optax
+
+    import onepass_jax as op
+
+    problem = op.problems.gaussian_regression(SPECTRUM)
+
+    def study(tx):
+        options = {"runs": RUNS, "steps": STEPS, "key": jax.random.key(0), "progress": False}
+        return lambda: op.study(problem, {"mine": tx}, **options).estimates["mine"]
+
+    zeros = np.zeros(SIZE, np.float32)
+    contenders = {
+        "averaged SGD, op.study": study(op.averaged(optax.sgd(gain))),
+        "averaged SGD, jit(vmap(scan))": plain_jax(averaged_step, (zeros, zeros)),
+        "averaged SGD, NumPy across runs": numpy_across_runs,
+        "averaged SGD, Numba on 2 threads": numba_on_both_cores(),
+        "Newton, op.study": study(op.newton()),
+        "Newton, jit(vmap(scan))": plain_jax(
+            sherman_morrison_step, (zeros, np.eye(SIZE, dtype=np.float32))
+        ),
+    }
+
+    def checked(name, call):
+        ratio = STEPS * np.mean(np.sum((call() - 1) ** 2, axis=1)) / np.sum(1 / SPECTRUM)
+        expected = 1.0 if name.startswith("Newton") else 1.14
+        assert abs(ratio / expected - 1) < 0.08, f"{name} gave a ratio of {ratio}"
+
+    calls = {name: lambda n=name, c=call: checked(n, c) for name, call in contenders.items()}
+    calls["drawing the examples alone"] = study(optax.set_to_zero())
+    seconds = best_seconds(calls, repeats=2)
+    for name, time in seconds.items():
+        yield Figure(name, RUNS * STEPS / time / 1e6, "M steps/s")
+    for ours, peer, target in [
+        ("averaged SGD", "averaged SGD, jit(vmap(scan))", 4),
+        ("averaged SGD", "averaged SGD, NumPy across runs", 2),
+        ("averaged SGD", "averaged SGD, Numba on 2 threads", 1),
+        ("averaged SGD", "drawing the examples alone", None),
+        ("Newton", "Newton, jit(vmap(scan))", 2),
+    ]:
+        ratio = seconds[peer] / seconds[f"{ours}, op.study"]
+        yield Figure(f"op.study against {peer}", ratio, at_least=target)
+
+
+def memory():
+    def peak(runs, steps):
+        script = (
+            "import jax, numpy as np, onepass_jax as op\n"
+            "problem = op.problems.gaussian_regression(np.geomspace(1, 0.1, 10))\n"
+            f"op.study(problem, ['asgd'], runs={runs}, steps={steps}, key=jax.random.key(0))"
+        )
+        return measure_process([sys.executable, "-c", script]).peak_mib
+
+    short, long = peak(256, 10**5), peak(256, 10**6)
+    yield Figure("peak memory, 256 runs of 10⁵ steps", short, "MiB")
+    yield Figure("peak memory, 256 runs of 10⁶ steps", long, "MiB")
+    yield Figure("peak memory, 100,000 runs of 1,000 steps", peak(10**5, 1000), "MiB", at_most=1024)
+
+
+if __name__ == "__main__":
+    parts = {"memory": memory, "speed": speed}
+    report(figure for part in sys.argv[1:] or parts for figure in parts[part]())

@@ -1,0 +1,53 @@
+"""Take one tile of runs from where it stands to the horizon, drawing each block once."""
+
+import bisect
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+
+from onepass_jax.studies.draws import Segment
+from onepass_jax.studies.lanes import Lane, Observation, Tile
+
+
+@dataclasses.dataclass
+class Progress:
+    """Of one lane on one tile."""
+
+    step: int
+    state: Any
+    observed: dict[int, Observation]
+
+    def can_serve(self, lane: Lane) -> bool:
+        """Whether it holds every record that the lane wants up to its step."""
+        return all(step in self.observed for step in lane.record_steps if step <= self.step)
+
+
+def begin(tile: Tile, lane: Lane) -> Progress:
+    return Progress(lane.first_step, lane.begin(tile), {})
+
+
+def advance(tile: Tile, lanes: Sequence[Lane], progress: Sequence[Progress]) -> Iterator[int]:
+    """Update `progress` in place. After each block, yield the steps that are now behind."""
+    unfinished = [
+        (lane, at)
+        for lane, at in zip(lanes, progress, strict=True)
+        if at.step < lane.record_steps[-1]
+    ]
+    if not unfinished:
+        return
+    length, horizon = tile.draws.block_steps, max(lane.record_steps[-1] for lane, _ in unfinished)
+    for offset in range(min(at.step for _, at in unfinished) // length * length, horizon, length):
+        block = tile.draws.block(offset // length)
+        for lane, at in unfinished:
+            end = min(offset + length, lane.record_steps[-1])
+            while at.step < end:
+                next_record = lane.record_steps[bisect.bisect_right(lane.record_steps, at.step)]
+                pause = min(end, next_record)
+                segment = Segment(block, at.step - offset, pause - offset)
+                at.state, at.step = lane.advance(tile, at.state, segment), pause
+                if pause == next_record:
+                    at.observed[pause] = lane.observe(tile, at.state, pause)
+        jax.block_until_ready(block)  # or Python would queue blocks without bound
+        yield min(offset + length, horizon)

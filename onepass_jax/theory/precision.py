@@ -1,0 +1,84 @@
+"""Evaluate a user's function in float64, whatever JAX's mode.
+
+Tracing it under `jax.enable_x64` will not do. JAX (0.10.2) remembers the dtype that it gave each
+NumPy array in a closure, so a function traced in both modes fails with mismatched dtypes. Here it
+is traced in the caller's mode, and its operations are replayed in float64. Its own constants keep
+the precision of that mode, as do its loops.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+
+from onepass_jax.core.replay import bind, replay
+
+
+def host_cpu() -> Any:
+    return jax.local_devices(backend="cpu")[0]
+
+
+@contextlib.contextmanager
+def float64_on_cpu() -> Iterator[None]:
+    """For the library's own functions. The CPU is the one device that always has float64."""
+    with jax.enable_x64(True), jax.default_device(host_cpu()):
+        yield
+
+
+def call_in_float64(function: Callable[..., Any], *arguments: Any) -> np.ndarray:
+    """`function(*arguments)`, for pytrees of arrays in and one array out."""
+    leaves, structure = jax.tree.flatten(arguments)
+    leaves = [leaf if _is_key(leaf) else np.asarray(leaf) for leaf in leaves]
+    specs = tuple((leaf.shape, _traced_dtype(leaf)) for leaf in leaves)
+    compiled = _compiled(function, structure, specs)
+    with float64_on_cpu():
+        return np.asarray(compiled(*leaves))
+
+
+@functools.lru_cache(maxsize=64)
+def _compiled(function: Any, structure: Any, specs: Any) -> Any:
+    traced = jax.make_jaxpr(lambda *leaves: function(*jax.tree.unflatten(structure, leaves)))(
+        *(jax.ShapeDtypeStruct(*spec) for spec in specs)
+    )
+
+    def run(*leaves: Any) -> jax.Array:
+        inputs = [_widened(leaf, dtype) for leaf, (_, dtype) in zip(leaves, specs, strict=True)]
+        return replay(traced, inputs, constant=_widened, apply=_apply_in_float64)[0]
+
+    return jax.jit(run)
+
+
+def _apply_in_float64(equation: Any, operands: list[Any]) -> list[Any]:
+    has_body = any(core.jaxprs_in_params(equation.params))
+    if has_body or equation.primitive.name in ("bitcast_convert_type", "custom_linear_solve"):
+        pairs = zip(operands, equation.invars, strict=True)
+        outputs = bind(equation, *(x if _is_key(x) else x.astype(v.aval.dtype) for x, v in pairs))
+        return [_widened(output, output.dtype) for output in outputs]
+    dtypes = {name: x for name, x in equation.params.items() if isinstance(x, np.dtype)}
+    return bind(equation, *operands, **{name: _wide(dtype) for name, dtype in dtypes.items()})
+
+
+def _widened(value: Any, dtype: Any) -> Any:
+    if _is_key(value):
+        return value
+    is_host_array = isinstance(value, np.ndarray)  # a copy, which JAX does not remember
+    return jnp.asarray(np.array(value) if is_host_array else value, _wide(dtype))
+
+
+def _wide(dtype: Any) -> np.dtype:
+    if jnp.issubdtype(dtype, jnp.complexfloating):
+        return np.dtype(np.complex128)
+    return np.dtype(np.float64) if jnp.issubdtype(dtype, jnp.floating) else dtype
+
+
+def _traced_dtype(leaf: Any) -> Any:
+    return leaf.dtype if _is_key(leaf) else jax.dtypes.canonicalize_dtype(leaf.dtype)
+
+
+def _is_key(value: Any) -> bool:
+    return hasattr(value, "dtype") and jnp.issubdtype(value.dtype, jax.dtypes.extended)

@@ -1,0 +1,64 @@
+import jax
+import numpy as np
+import pytest
+
+import onepass_jax as op
+from onepass_jax.inference import batch_means, plug_in, random_scaling
+from tests.designs import A_HET
+
+pytestmark = pytest.mark.slow
+KEY = jax.random.key(0)
+
+# Xie and Zhang (NeurIPS 2022), 1000 runs: gain -> (coverage, length) of the first parameter.
+PUBLISHED = {
+    "linear": {
+        "random scaling": {0.01: (0.949, 0.02598), 0.05: (0.960, 0.02833), 0.1: (0.944, 0.03051)},
+        "batch means": {0.01: (0.867, 0.01512), 0.05: (0.920, 0.02017), 0.1: (0.928, 0.02311)},
+    },
+    "logistic": {
+        "random scaling": {0.01: (0.951, 0.06361), 0.05: (0.932, 0.06215), 0.1: (0.863, 0.06541)},
+        "batch means": {0.01: (0.559, 0.01897), 0.05: (0.813, 0.03514), 0.1: (0.793, 0.04259)},
+    },
+}
+
+
+@pytest.mark.parametrize("model", PUBLISHED)
+def test_the_table_of_xie_and_zhang(model):
+    make = op.problems.gaussian_regression if model == "linear" else op.problems.logistic_regression
+    problem, gains, runs = make(np.ones(5), optimum=np.arange(1, 6) / 5), [0.01, 0.05, 0.1], 2048
+    methods = {
+        "random scaling": op.sweep(lambda gain: random_scaling(op.asgd(gain)), gain=gains),
+        "batch means": op.sweep(
+            lambda gain: batch_means(op.asgd(gain), batch_length=200), gain=gains
+        ),
+    }
+    result = op.study(problem, methods, runs=runs, steps=40_000, key=KEY)
+    for name, row in PUBLISHED[model].items():
+        for gain, (coverage, length) in row.items():
+            ours = result[f"{name}[gain={gain}]"]
+            covered = ours.coverage[-1, 0]
+            print(model, name, gain, covered, ours.interval_length[-1, 0])
+            stderr = np.sqrt(coverage * (1 - coverage) / 1000 + covered * (1 - covered) / runs)
+            assert covered == pytest.approx(coverage, abs=3 * stderr)
+            assert ours.interval_length[-1, 0] == pytest.approx(length, rel=0.05)
+
+
+@pytest.mark.parametrize("name", ["A-het", "randhie"])
+def test_the_sandwich_and_random_scaling_cover_where_the_inverse_hessian_does_not(name):
+    if name == "A-het":
+        problem, gain = A_HET, op.gains.annealed(0.16, convexity=0.1, power=0.5)
+    else:
+        problem, gain = op.problems.randhie(), op.gains.annealed(0.0125, convexity=0.37, power=0.5)
+    steps = 30_000
+    methods = {
+        "plug-in": plug_in(op.newton()),
+        "random scaling": random_scaling(op.asgd(gain, start=1000)),
+    }
+    result = op.study(problem, methods, runs=3072, steps=steps, key=KEY)
+    for method in methods:
+        print(name, method, result[method].coverage[-1].round(3))
+        np.testing.assert_allclose(result[method].coverage[-1], 0.95, atol=0.02)
+    naive = 1.96 * np.sqrt(np.diag(np.linalg.inv(problem.hessian)) / steps)
+    covered = np.mean(np.abs(result.estimates["plug-in"] - problem.optimum) <= naive, axis=0)
+    print(name, "inverse Hessian", covered.round(3))
+    assert np.abs(covered - 0.95).max() > 0.02
