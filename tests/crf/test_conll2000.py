@@ -32,7 +32,8 @@ def test_sgd_in_50_epochs(data):
     assert OPTIMUM < crf.fit(data[0], method="sgd", epochs=50).history[-1].cost <= 9110
 
 
-def test_lbfgs_reaches_the_published_cost(data):
-    model = crf.fit(data[0], method="batch", epochs=120)
-    assert OPTIMUM < model.history[-1].cost <= 9042
-    assert model.evaluate(data[1]).f1 == pytest.approx(93.74, abs=0.05)
+def test_lbfgs_and_averaged_sgd_meet_at_the_optimum(data):
+    sentences = data[0][:300]  # at full size L-BFGS takes minutes; the benchmark runs that
+    batch, averaged = (crf.fit(sentences, method=m, epochs=300) for m in ("batch", "asgd"))
+    assert len(batch.history) < 300
+    assert batch.history[-1].cost == pytest.approx(averaged.history[-1].cost, rel=1e-3)
