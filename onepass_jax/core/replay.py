@@ -26,9 +26,8 @@ def replay(
         known[variable] = constant(value, variable.aval.dtype)
 
     def read(atom: Any) -> T:
-        return (
-            constant(atom.val, atom.aval.dtype) if isinstance(atom, core.Literal) else known[atom]
-        )
+        is_literal = isinstance(atom, core.Literal)
+        return constant(atom.val, atom.aval.dtype) if is_literal else known[atom]
 
     for equation in jaxpr.eqns:
         operands = [read(atom) for atom in equation.invars]

@@ -67,6 +67,9 @@ def multivariate_gaussian_density(mean: ArrayLike, covariance: ArrayLike) -> Pro
     def matrix_of(w: jax.Array) -> jax.Array:
         return jnp.sum(w[size:, None, None] * basis, axis=0)
 
+    def loss(w: jax.Array, x: jax.Array) -> jax.Array:
+        return jnp.negative(jax.scipy.stats.multivariate_normal.logpdf(x, w[:size], matrix_of(w)))
+
     def fisher(w: jax.Array) -> jax.Array:
         precision = jnp.linalg.inv(matrix_of(w))
         shaped = precision @ basis
@@ -79,7 +82,7 @@ def multivariate_gaussian_density(mean: ArrayLike, covariance: ArrayLike) -> Pro
     return _density(
         "multivariate Gaussian density",
         pack(centre, sigma, np),
-        loss=lambda w, x: -jax.scipy.stats.multivariate_normal.logpdf(x, w[:size], matrix_of(w)),
+        loss=loss,
         sample_block=sample_block,
         fisher=fisher,
         first_guess=lambda x: pack(jnp.mean(x, axis=0), jnp.cov(x, rowvar=False)),

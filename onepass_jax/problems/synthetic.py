@@ -136,14 +136,14 @@ def vector(name: str, value: ArrayLike, size: int) -> np.ndarray:
     """`size` finite numbers, or one repeated."""
     array = np.asarray(value, np.float64)
     if array.shape not in ((), (size,)) or not np.isfinite(array).all():
-        raise InputError(f"{name} must be one finite number or {size} of them, but is {value}.")
+        raise InputError(f"{name} must be one finite number or {size} of them, but is {array}.")
     return np.broadcast_to(array, size).copy()
 
 
 def _noise(name: str, std: ArrayLike, size: int) -> np.ndarray:
     checked = vector(name, std, size)
     if (checked < 0).any():
-        raise InputError(f"{name} must be at least 0, but is {std}.")
+        raise InputError(f"{name} must be at least 0, but is {checked}.")
     return checked
 
 

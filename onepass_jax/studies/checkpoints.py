@@ -140,5 +140,5 @@ def _to_numpy(leaf: Any) -> np.ndarray:
 
 def _from_numpy(array: np.ndarray, like: Any) -> jax.Array:
     if _is_key(like):
-        return jax.random.wrap_key_data(array, dtype=like.dtype)
+        return jax.random.wrap_key_data(jnp.asarray(array), dtype=like.dtype)
     return jnp.asarray(array, jax.dtypes.canonicalize_dtype(like.dtype))

@@ -44,6 +44,8 @@ class Engine:
 
     def run(self, *, checkpoint: Checkpoint | None, progress: bool | None) -> list[Tally]:
         """A tally of all the runs for each lane."""
+        sizes = self.runs, len(self.lanes), max(lane.record_steps[-1] for lane in self.lanes)
+        hosts.meet(np.array([*jax.random.key_data(self.draws.key).tolist(), *sizes], np.uint32))
         everyone = self._tiles()
         # With more processes than tiles, an idle one still learns the shapes from a tile.
         mine = hosts.my_share(everyone)
@@ -87,7 +89,7 @@ class Engine:
         show = progress if hosts.is_first_process() else False
         steps = horizon * sum(map(self._counted, mine))
         bar = progress_bar(steps, description=self.problem.name, unit=" steps", show=show)
-        stop, lock, x64 = threading.Event(), threading.Lock(), jax.config.jax_enable_x64
+        stop, lock, x64 = threading.Event(), threading.Lock(), jax.enable_x64.value
 
         def work(tile: Tile) -> list[Tally]:
             shown = 0

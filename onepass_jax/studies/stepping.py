@@ -39,7 +39,7 @@ class FixedMethod(NamedTuple):
         takes_keywords = isinstance(tx, optax.GradientTransformationExtraArgs)
         return cls(tx.init, tx.update, takes_keywords, method.estimate)
 
-    def __call__(self) -> Method:
+    def __call__(self, *_: Any, **__: Any) -> Method:
         plain, rich = optax.GradientTransformation, optax.GradientTransformationExtraArgs
         kind = rich if self.takes_keywords else plain
         return Method(kind(self.init, self.update), estimate=self.estimate)
@@ -76,7 +76,7 @@ def begin(
     while True:
         after = _step(tx, objective, carry, block, 0)
         widened = jax.tree.map(lambda x, y: _widen(x, y, runs), carry, after, is_leaf=is_value)
-        if jax.tree.structure(widened) == jax.tree.structure(carry):
+        if _varying(widened) == _varying(carry):
             return widened
         carry = widened
 
@@ -164,6 +164,10 @@ def _widen(value: Value, other: Value, runs: int) -> Value:
     if not jnp.issubdtype(array.dtype, jax.dtypes.extended):
         array = jax.lax.convert_element_type(array, jnp.result_type(other.array))
     return Value(array, varies)
+
+
+def _varying(carry: Any) -> list[bool]:
+    return [value.varies for value in jax.tree.leaves(carry, is_leaf=is_value)]
 
 
 def _runs(block: Any) -> int:

@@ -51,7 +51,7 @@ def _encode(node: Any, arrays: dict[str, np.ndarray]) -> Any:
 def _items(node: Any) -> Mapping[Any, Any]:
     if isinstance(node, Mapping):
         return {k if isinstance(k, int | str) else str(k): child for k, child in node.items()}
-    if dataclasses.is_dataclass(node) and jax.tree.structure(node).num_nodes == 1:
+    if dataclasses.is_dataclass(node) and not jax.tree_util.is_tree_node(type(node)):
         return vars(node)
     children = jax.tree.leaves_with_path(node, is_leaf=lambda child: child is not node)
     return {jax.tree_util.keystr(path, simple=True): child for path, child in children}

@@ -65,13 +65,13 @@ def _hessian(value_fn: Callable[[Any], Any], params: optax.Params, diagonal: boo
 def from_factors(curvature: Any, l2: Any, updates: Any) -> Curvature:
     leaves, structure = jax.tree.flatten(updates)
     dtype = ravel(updates)[0].dtype
-    if jax.tree.structure(curvature) != structure:
+    factors, given = jax.tree.flatten(curvature)
+    if given != structure:  # type: ignore[operator]
         raise InputError(
             f"curvature must be a pytree like the parameters, {structure}, but is "
-            f"{jax.tree.structure(curvature)}. Inside optax.masked or optax.partition, pass "
+            f"{given}. Inside optax.masked or optax.partition, pass "
             "mask_compatible_extra_args=True."
         )
-    factors = jax.tree.leaves(curvature)
     leading = jnp.shape(factors[0])[: max(0, jnp.ndim(factors[0]) - jnp.ndim(leaves[0]))]
     for factor, leaf in zip(factors, leaves, strict=True):
         if jnp.shape(factor) != leading + jnp.shape(leaf):

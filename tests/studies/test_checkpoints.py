@@ -106,10 +106,13 @@ def test_format_version_1_still_resumes(tmp_path):
 
 
 SCRIPT = """
-import sys, jax, onepass_jax as op
+import signal, sys, jax, onepass_jax as op
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would ignore it
 problem = op.problems.gaussian_regression([1.0, 0.5])
 options = {"checkpoint": sys.argv[2], "checkpoint_seconds": 0} if sys.argv[2:] else {}
-op.study(problem, ["asgd", "batch"], runs=300, steps=20_000, key=jax.random.key(0), **options).save(sys.argv[1])
+methods = ["asgd", "batch"]
+result = op.study(problem, methods, runs=300, steps=5000, key=jax.random.key(0), **options)
+result.save(sys.argv[1])
 """
 
 
@@ -123,11 +126,7 @@ def test_real_kills_lose_nothing(tmp_path):
 
     for how in (signal.SIGKILL, signal.SIGINT, signal.SIGKILL):
         before = files()
-        with subprocess.Popen(
-            resumable,
-            stderr=subprocess.DEVNULL,
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-        ) as process:
+        with subprocess.Popen(resumable, stderr=subprocess.DEVNULL) as process:
             # Strike once there is progress, while the next write is under way.
             drafts = set(folder.glob(".*.part"))
             while process.poll() is None and (

@@ -65,12 +65,11 @@ def test_wide_tiles_change_no_draw(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("runs", [300, 5], ids=["uneven shares", "an idle process"])
-def test_two_processes_match_one_and_only_the_first_writes(runs, tmp_path, onepass):
+def test_two_processes_match_one_and_only_the_first_writes(tmp_path, onepass):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    options = ["verify", "--problem", "mean", "--runs", str(runs), "--steps", "200", "--json"]
+    options = ["verify", "--problem", "mean", "--runs", "300", "--steps", "200", "--json"]
     command = [sys.executable, "-m", "onepass_jax", *options, "--coordinator", address]
     processes = [
         subprocess.Popen(
@@ -85,11 +84,22 @@ def test_two_processes_match_one_and_only_the_first_writes(runs, tmp_path, onepa
     finally:
         for process in processes:
             process.kill()
-    assert json.loads(first)["studies"][0]["runs"] == runs
+    assert json.loads(first)["studies"][0]["runs"] == 300
     assert second == b""
     assert not (tmp_path / "1").exists()
     onepass(*options, "--out", tmp_path / "alone")
     assert_close(*(op.StudyResult.load(tmp_path / name / "mean.npz") for name in ("0", "alone")))
+
+
+def test_a_process_with_no_tile_adds_nothing(monkeypatch):
+    options = {"methods": ["asgd"], "runs": 5, "steps": 150, "key": KEY}
+    expected, offered = op.study(SMALL, **options), []
+    monkeypatch.setattr(jax, "process_count", lambda: 2)
+    monkeypatch.setattr(jax, "process_index", lambda: 1)
+    monkeypatch.setattr(engine.hosts, "meet", lambda settings: None)
+    monkeypatch.setattr(engine.hosts, "gather", lambda mine, like: offered.append(mine) or [like])
+    assert_close(op.study(SMALL, **options), expected)
+    assert offered == [None]
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
