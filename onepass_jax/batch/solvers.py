@@ -4,9 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import scipy.linalg
-import scipy.optimize
-import scipy.sparse.linalg
+import scipy  # its subpackages load on first use
 from numpy.typing import ArrayLike
 
 from onepass_jax.batch.record import Callback, Run, Solution, ValueAndGrad
@@ -54,7 +52,7 @@ def gradient_descent(
 
 
 def _minimize(run: Run, method: str, limit: int, tolerance: float, **options: Any) -> Solution:
-    def record(intermediate_result: scipy.optimize.OptimizeResult) -> None:
+    def record(intermediate_result: Any) -> None:
         run.accept(intermediate_result.x, intermediate_result.fun)
         if run.stalled(tolerance):
             raise StopIteration

@@ -21,7 +21,7 @@ from onepass_jax.data.gaps import Tally, handle_missing
 from onepass_jax.data.opening import Source
 from onepass_jax.data.schema import Schema
 
-_CHUNKS_IN_MEMORY = 8
+_CHUNKS_IN_MEMORY = 16
 _PIECES_IN_CHUNK = 64
 _MAX_PIECE_BYTES = 2**19
 

@@ -62,7 +62,7 @@ class Stream:
         format: "libsvm", "csv", "parquet", "npy", "npz" or "idx". By default likewise.
         index_base: The first LIBSVM index. The default is 0 if that index occurs, or else 1.
         labelled: False for a file whose targets are absent or not wanted; `y` is then None.
-        memory: The MiB of parsed rows to hold for shuffling. A chunk is an eighth of it.
+        memory: The MiB of parsed rows to hold for shuffling. A chunk is a sixteenth of it.
 
     Examples:
         >>> path = getfixture("tmp_path") / "pets.csv"

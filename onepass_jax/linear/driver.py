@@ -113,7 +113,9 @@ def fit(
         raise InputError("A long test file in a pipe can be read only once. Save it to a file.")
 
     recorder = Recorder([], test_source, track_cost)
-    outcome = recorder.run_pass(trainer, source, itertools.chain([first], chunks), repeat=False)
+    first_pass = itertools.chain(iter([first]), chunks)
+    del first  # so that a stream does not hold one chunk more to its end
+    outcome = recorder.run_pass(trainer, source, first_pass, repeat=False)
     for _ in range(0 if holds_rows else epochs - 1):
         outcome = recorder.run_pass(trainer, source, source.to_learn(trainer.turn), repeat=True)
     for message in outcome.warnings:

@@ -8,6 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from onepass_jax.linear import block_newton_jax, kalman_jax
+from onepass_jax.linear.block_newton import Held, Rule, Summary
+from onepass_jax.linear.block_newton_jax import Buffered
+from onepass_jax.linear.kalman_jax import KalmanState
 from onepass_jax.linear.kernels.sgd import Schedule
 from onepass_jax.linear.lazy_jax import LazyASGDState, lazy_asgd
 from onepass_jax.linear.lazy_table import LazyTable
@@ -78,3 +82,46 @@ def sgd_pass(state: State, loss: Loss, plan: Schedule, rows: Rows) -> bool:
     bias[:] = intercept[:2]
     bias[1] += intercept[2]
     return bool(np.isfinite(tally).all() and np.isfinite(table).all())
+
+
+@functools.partial(jax.jit, static_argnames="fixed", donate_argnames="state")
+def _newton_tile(state: Buffered, tile: Tile, l2: Any, free: Any, fixed: Rule) -> Any:
+    rule = fixed._replace(l2=l2, free=free)
+
+    def update(state: Buffered, _: None, x: Any, y: Any, weight: Any) -> Any:
+        return block_newton_jax.update(rule, state, jnp.append(jnp.ones(1), x), y, weight)
+
+    return scan_tile(update, state, tile)
+
+
+def newton_pass(
+    summary: Summary, held: Held, rule: Rule, rows: Rows
+) -> tuple[Summary, Held, float]:
+    """What `Narrow.learn` does. Also returns the weighted sum of the losses."""
+    fixed, total = rule._replace(l2=None, free=None, backend=block_newton_jax.JAX), 0.0
+    roomy = Held(*(padded(part, rule.capacity) for part in held))
+    with jax.enable_x64(True):
+        state = jax.tree.map(jnp.array, Buffered(summary, roomy, np.array(len(held.y))))  # type: ignore[arg-type]
+        for tile in tiles(rows.with_matrix(rows.dense(rows.width)), rows.width, np.float64):
+            state, losses = _newton_tile(state, tile, rule.l2, rule.free, fixed)
+            total += float(losses @ tile.rows[3])
+        summary, held, filled = jax.tree.map(np.array, state)
+    return summary, Held(*(part[:filled] for part in held)), total
+
+
+@functools.partial(jax.jit, static_argnames="loss", donate_argnames="state")
+def _kalman_tile(state: KalmanState, tile: Tile, l2: Any, loss: Loss) -> Any:
+    return scan_tile(functools.partial(kalman_jax.update, loss, l2), state, tile)
+
+
+def kalman_pass(state: State, slots: np.ndarray, loss: Loss, l2: float, rows: Rows) -> float:
+    """What `Wide.learn` does."""
+    names, total = [name for name in KalmanState._fields if name != "slots"], 0.0
+    with jax.enable_x64(True):
+        arrays = {name: jnp.array(np.asarray(state[name])) for name in names}
+        current = KalmanState(slots=jnp.array(slots, jnp.int32), **arrays)
+        for tile in tiles(rows, len(slots), np.float64):
+            current, losses = _kalman_tile(current, tile, l2, loss)
+            total += float(losses @ tile.rows[3])
+        state |= {name: np.array(getattr(current, name))[()] for name in names}
+    return total if np.isfinite(state["block_mean"]).all() else np.nan

@@ -14,6 +14,7 @@ from onepass_jax.linear.settings import Settings
 State = dict[str, Any]  # arrays, numbers and strings
 Observer = Callable[[np.ndarray, float], None]  # is shown θ and its cost
 HEAD_ROWS = 1000
+TOO_LARGE = "X or y has values so large that their squares overflow. Rescale them."
 
 
 class Outcome(NamedTuple):
@@ -40,13 +41,6 @@ class Learner(abc.ABC):
 
     def __init__(self, settings: Settings, loss: Loss, state: State) -> None:
         self.settings, self.loss, self.state = settings, loss, state
-        for name, shape in self.shapes().items():
-            if np.shape(state[name]) != shape:
-                raise InputError(f"The saved state is damaged: {name} has the wrong shape.")
-
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        """The shapes that kernels rely on, to be checked, as the state may come from a file."""
-        return {}
 
     @classmethod
     @abc.abstractmethod
@@ -64,6 +58,13 @@ class Learner(abc.ABC):
     @abc.abstractmethod
     def end_pass(self, observe: Observer) -> Outcome:
         """Finish the pass. A batch solver calls `observe` after each of its iterations."""
+
+
+def check_shapes(state: State, shapes: dict[str, tuple[int, ...]]) -> None:
+    """Kernels rely on the shapes of a state, which may have come from a file."""
+    for name, shape in shapes.items():
+        if np.shape(state[name]) != shape:
+            raise InputError(f"The saved state is damaged: {name} has the wrong shape.")
 
 
 def section(state: State, name: str) -> State:

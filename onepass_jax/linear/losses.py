@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 from onepass_jax.core.losses import LOSSES
 
+POISSON_CAP = 60.0
+
 
 class Loss(NamedTuple):
     name: str
@@ -25,6 +27,10 @@ class Loss(NamedTuple):
     def smoothed(self, width: Any) -> "Loss":
         """A loss with curvature: the hinge rounded over `width`, and any other as it is."""
         return self._replace(width=width) if self.name == "hinge" else self
+
+    def capped(self, z: Any) -> Any:
+        """Scores whose loss cannot overflow."""
+        return z.__array_namespace__().minimum(z, POISSON_CAP) if self.name == "poisson" else z
 
     def _targets(self, z: Any, y: Any) -> Any:
         xp = z.__array_namespace__()
@@ -54,6 +60,22 @@ class Loss(NamedTuple):
     def curvature(self, z: Any, y: Any) -> Any:
         """h, where the Hessian in z is diag(h), less hh' for softmax."""
         return softmax(z) if self.softmax else self._derivative(2, z, y)
+
+    def hessian(self, X: Any, weights: Any, curvature: Any) -> Any:
+        """The Hessian of the weighted sum of losses of z = Xθ, for θ flattened row by row."""
+        xp, size = X.__array_namespace__(), X.shape[1] * self.outputs
+        roots = xp.sqrt(weights[:, None] * curvature)
+        scaled = (X * roots[:, k, None] for k in range(self.outputs))
+        blocks = [part.T @ part for part in scaled]  # in this form NumPy does half the work
+        if self.outputs == 1:
+            return blocks[0]
+        identity = xp.eye(self.outputs, dtype=X.dtype)
+        total = (xp.stack(blocks, 1)[..., None] * identity[:, None]).reshape(size, size)
+        if not self.softmax:
+            return total
+        outer = X[:, :, None] * (xp.sqrt(weights)[:, None] * curvature)[:, None]
+        outer = outer.reshape(len(X), size)
+        return total - outer.T @ outer
 
     def bend(self, curvature: Any, move: Any) -> Any:
         """The Hessian in z, given by `curvature`, times `move`."""

@@ -3,7 +3,7 @@
 from typing import Any
 
 import numpy as np
-from scipy.sparse.linalg import LinearOperator
+import scipy
 
 from onepass_jax.linear import products
 from onepass_jax.linear.losses import Loss
@@ -60,4 +60,6 @@ class Objective:
             product = self.scale * products.add_gradient(rows, bent, self.penalty * move)
             return product.ravel() + 1e-10 * vector  # the intercept may have no curvature
 
-        return LinearOperator((len(params), len(params)), matvec=times, dtype=np.float64)
+        return scipy.sparse.linalg.LinearOperator(
+            (len(params), len(params)), matvec=times, dtype=np.float64
+        )

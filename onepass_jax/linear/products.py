@@ -50,40 +50,33 @@ def column_squares(rows: Rows) -> np.ndarray:
     return total
 
 
-def _gram(rows: Rows, h: np.ndarray) -> np.ndarray:
+def _sparse_gram(rows: Rows, h: np.ndarray) -> np.ndarray:
     """(1, X)' diag(h) (1, X)."""
-    gram = np.zeros((1 + rows.width, 1 + rows.width))
-    if rows.sparse and rows.X.nnz < 0.2 * rows.X.shape[0] * rows.width:
-        half = np.zeros((rows.width, rows.width))
-        kernels.add_half_gram(*csr_arrays(rows.X), rows.order, read_only(h), half)
-        gram[1:, 1:] = half + half.T
-        gram[0] = gram[:, 0] = add_gradient(rows, h[:, None], np.zeros((len(gram), 1)))[:, 0]
-        return gram
-    for start in range(0, rows.size, 1024):
-        where = slice(start, start + 1024)
-        root = np.sqrt(h[where])
-        factor = np.empty((len(root), len(gram)))
-        factor[:, 0] = root
-        np.multiply(rows.take(where).dense(rows.width), root[:, None], out=factor[:, 1:])
-        gram += factor.T @ factor
+    gram, half = np.zeros((1 + rows.width,) * 2), np.zeros((rows.width,) * 2)
+    kernels.add_half_gram(*csr_arrays(rows.X), rows.order, read_only(h), half)
+    gram[1:, 1:] = half + half.T
+    gram[0] = gram[:, 0] = add_gradient(rows, h[:, None], np.zeros((len(gram), 1)))[:, 0]
     return gram
 
 
+def with_ones(rows: Rows) -> np.ndarray:
+    """(1, X), dense."""
+    return np.column_stack([np.ones(rows.size), rows.dense(rows.width)])
+
+
 def hessian(rows: Rows, loss: Loss, curvature: np.ndarray) -> np.ndarray:
-    """The Hessian of the weighted sum of losses, for θ flattened row by row."""
-    size, outputs = 1 + rows.width, loss.outputs
-    total = np.zeros((size, outputs, size, outputs))
-    for k in range(outputs):
-        total[:, k, :, k] = _gram(rows, rows.weights * curvature[:, k])
-    flat = total.reshape(size * outputs, -1)
-    for start in range(0, rows.size if loss.softmax else 0, 512):
-        where = slice(start, start + 512)
-        tile = rows.take(where)
-        X = np.column_stack([np.ones(tile.size), tile.dense(rows.width)])
-        root = np.sqrt(tile.weights)[:, None] * curvature[where]
-        factor = (X[:, :, None] * root[:, None, :]).reshape(tile.size, -1)
-        flat -= factor.T @ factor
-    return flat
+    """`Loss.hessian` for the rows (1, X)."""
+    outputs = loss.outputs
+    total = np.zeros(((1 + rows.width) * outputs,) * 2)
+    if rows.mostly_zero and not loss.softmax:
+        for k in range(outputs):
+            total[k::outputs, k::outputs] = _sparse_gram(rows, rows.weights * curvature[:, k])
+        return total
+    length = max(1024, 2**15 // len(total))
+    for start in range(0, rows.size, length):
+        where = slice(start, start + length)
+        total += loss.hessian(with_ones(rows.take(where)), rows.weights[where], curvature[where])
+    return total
 
 
 def far_offsets(rows: Rows) -> np.ndarray:

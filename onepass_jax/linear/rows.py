@@ -28,6 +28,11 @@ class Rows(NamedTuple):
     def sparse(self) -> bool:
         return not isinstance(self.X, np.ndarray)
 
+    @property
+    def mostly_zero(self) -> bool:
+        """Whether products of pairs of entries are faster one by one than by dense algebra."""
+        return self.sparse and self.X.nnz < 0.3 * self.X.shape[0] * self.width
+
     def take(self, which: slice | np.ndarray) -> "Rows":
         return Rows(self.X, self.order[which], self.y[which], self.weights[which])
 
@@ -45,6 +50,16 @@ class Rows(NamedTuple):
             return self.X[self.order[0] : self.order[-1] + 1].astype(dtype, copy=False)
         picked = self.X.take(self.order, 0) if self.X.flags.c_contiguous else self.X[self.order]
         return picked.astype(dtype, copy=False)
+
+    def compressed(self) -> Any:
+        """A copy of these rows as a float64 CSR matrix with no duplicate entries."""
+        X = self.matrix()
+        if self.sparse:
+            return X
+        stored = X != 0
+        starts = np.r_[0, np.cumsum(stored.sum(1))].astype(np.int32)
+        indices = np.broadcast_to(np.arange(self.width, dtype=np.int32), X.shape)[stored]
+        return scipy.sparse.csr_array((X[stored], indices, starts), shape=X.shape)
 
     def dense(self, width: int) -> np.ndarray:
         """These rows in float64, cut or padded to `width` columns. It may be a view of X."""

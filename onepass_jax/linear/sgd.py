@@ -12,7 +12,7 @@ from onepass_jax.linear.kernels import sgd as kernels
 from onepass_jax.linear.kernels import simd
 from onepass_jax.linear.kernels.losses import NAMES
 from onepass_jax.linear.kernels.sgd import Schedule
-from onepass_jax.linear.learner import HEAD_ROWS, Learner, Observer, Outcome, State
+from onepass_jax.linear.learner import HEAD_ROWS, Learner, Observer, Outcome, State, check_shapes
 from onepass_jax.linear.losses import Loss
 from onepass_jax.linear.rows import Rows, csr_arrays, float_type, padded, read_only, used_columns
 from onepass_jax.linear.settings import Settings
@@ -96,15 +96,10 @@ class SGD(Learner):
     options: ClassVar[tuple[str, ...]] = ("eta0", "power", "intercept_gain", "protocol")
     averages = False
 
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        outputs, vectors = self.loss.outputs, 1 + self.averages
-        table = (len(self.state["table"]), vectors, outputs)
-        return {
-            "table": table,
-            "bias": (2, outputs),
-            "tally": (5,),
-            "plan": (len(Schedule._fields),),
-        }
+    def __init__(self, settings: Settings, loss: Loss, state: State) -> None:
+        super().__init__(settings, loss, state)
+        table = (len(state["table"]), 1 + self.averages, loss.outputs)
+        check_shapes(state, {"table": table, "bias": (2, loss.outputs), "tally": (5,)})
 
     @classmethod
     def start(cls, settings: Settings, loss: Loss, head: Rows) -> Self:

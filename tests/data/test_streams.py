@@ -50,10 +50,11 @@ def test_each_row_comes_once_in_an_order_set_by_the_seed(saved, write, compress,
 
 @pytest.mark.parametrize("write", [libsvm, table])
 def test_every_chunk_of_a_large_sorted_file_has_both_labels_in_their_share(saved, write):
-    stream = op.data.Stream(saved(write(np.repeat(SORTED, 6))), memory=0.2)
+    stream = op.data.Stream(saved(write(np.repeat(SORTED, 8))), memory=0.3)
     shares = [y.mean() for _, y in stream.shuffled(0)]
     assert len(shares) > 10
-    np.testing.assert_allclose(shares, SORTED.mean(), atol=0.05)
+    # A chunk has fewer than 64 pieces: in a uniformly random order they would scatter more.
+    assert np.std(shares) < 0.7 * 0.5 / 64**0.5
 
 
 @pytest.mark.parametrize("labels", [SORTED, np.arange(ROWS) / 7])
@@ -98,7 +99,7 @@ def test_ten_times_the_rows_take_no_more_memory(saved):
     line = b"1 " + b" ".join(b"%d:0.5" % index for index in range(1, 99)) + b"\n"
 
     def peak(rows):
-        stream = op.data.Stream(saved(line * rows), memory=8)
+        stream = op.data.Stream(saved(line * rows), memory=16)
         tracemalloc.start()
         assert sum(len(y) for _, y in stream.shuffled(0)) == rows
         size = tracemalloc.get_traced_memory()[1]

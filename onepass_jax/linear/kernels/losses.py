@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from onepass_jax.linear.kernels.compiler import helper
+from onepass_jax.linear.losses import POISSON_CAP
 
 NAMES = ("log", "hinge", "squared-hinge", "smooth-hinge", "squared", "poisson")
 LOG, HINGE, SQUARED_HINGE, SMOOTH_HINGE, SQUARED, POISSON = range(6)
@@ -29,6 +30,24 @@ def scalar_loss(loss: int, z: float, y: float) -> tuple[float, float]:
     if loss == SMOOTH_HINGE and gap > 1:
         return gap - 0.5, -y
     return 0.5 * gap**2, -y * gap
+
+
+@helper
+def derivatives(loss: int, width: float, z: float, y: float) -> tuple[float, float]:
+    """The slope and the curvature, with the hinge rounded over `width`."""
+    if loss == SQUARED:
+        return z - y, 1.0
+    if loss == POISSON:
+        mean = math.exp(min(z, POISSON_CAP))
+        return mean - y, mean
+    if loss == SQUARED_HINGE or loss == SMOOTH_HINGE:
+        inside = y * z < 1 and (loss == SQUARED_HINGE or y * z > 0)
+        return scalar_loss(loss, z, y)[1], 1.0 if inside else 0.0
+    sharpness = 1 / width if loss == HINGE else 1.0
+    margin = (y * z - 1) * sharpness if loss == HINGE else y * z
+    decay = math.exp(-abs(margin))
+    likely = 1 / (1 + decay)
+    return -y * (decay if margin > 0 else 1.0) * likely, decay * likely**2 * sharpness
 
 
 @helper

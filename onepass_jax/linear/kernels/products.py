@@ -4,9 +4,16 @@ from typing import Any
 
 import numpy as np
 
-from onepass_jax.linear.kernels.compiler import helper, kernel, prefetch, prefetch_range
+from onepass_jax.linear.kernels.compiler import (
+    helper,
+    kernel,
+    lean_kernel,
+    prefetch,
+    prefetch_range,
+)
 
 AHEAD = 4  # rows between asking for a row and using it
+CACHED_BYTES = 2**21  # a larger table of weights is prefetched too
 
 
 @helper
@@ -59,15 +66,19 @@ def add_transposed(values: Any, indices: Any, starts: Any, order: Any, G: Any, o
                 out[j, k] += x * G[i, k]
 
 
-@kernel
+@helper
+def add_half_outer(values: Any, indices: Any, first: int, last: int, h: float, out: Any) -> None:
+    """out += A, where A + A' = h·xx' for the row x stored from `first` to `last`."""
+    for p in range(np.uint64(first), np.uint64(last)):
+        line, x = out[indices[p]], h * values[p]
+        line[indices[p]] += 0.5 * x * values[p]
+        for q in range(p + np.uint64(1), np.uint64(last)):
+            line[indices[q]] += x * values[q]
+
+
+@lean_kernel
 def add_half_gram(values: Any, indices: Any, starts: Any, order: Any, h: Any, out: Any) -> None:
     """out += A, where A + A' = X[order]' diag(h) X[order]."""
-    one = np.uint64(1)
     for i, row in enumerate(order):
         prefetch_rows(values, indices, starts, order, i)
-        stop = np.uint64(starts[row + 1])
-        for p in range(np.uint64(starts[row]), stop):
-            j, x = indices[p], h[i] * values[p]
-            out[j, j] += 0.5 * x * values[p]
-            for q in range(p + one, stop):
-                out[j, indices[q]] += x * values[q]
+        add_half_outer(values, indices, starts[row], starts[row + 1], h[i], out)

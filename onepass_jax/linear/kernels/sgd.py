@@ -21,10 +21,9 @@ from onepass_jax.linear.kernels.compiler import (
     prefetch_range,
 )
 from onepass_jax.linear.kernels.losses import row_loss
-from onepass_jax.linear.kernels.products import prefetch_rows
+from onepass_jax.linear.kernels.products import CACHED_BYTES, prefetch_rows
 from onepass_jax.linear.lazy import C_LIMIT
 
-_CACHED_BYTES = 2**21  # a larger table is prefetched too
 _SHORT_ROW_BYTES = 512
 
 
@@ -136,7 +135,7 @@ def sparse_pass(
     stride = np.uint64(table.shape[1]) * outputs
     for i, row in enumerate(order):
         prefetch_rows(values, indices, starts, order, i)
-        if table.nbytes > _CACHED_BYTES and i + 1 < len(order):
+        if table.nbytes > CACHED_BYTES and i + 1 < len(order):
             for p in range(starts[order[i + 1]], starts[order[i + 1] + 1]):
                 prefetch(table, indices[p])
         mu, first, last = _begin(plan, tally, W, U), starts[row], starts[row + 1]

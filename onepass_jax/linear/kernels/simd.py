@@ -18,23 +18,23 @@ from numba.core import cgutils
 
 from onepass_jax.linear.kernels.compiler import emit_prefetch, intrinsic
 
-_LANES = 16
+LANES = 16
 _INT32 = ir.IntType(32)
 _FLAGS = ("reassoc", "contract", "nsz")
 
 
 def zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     """Zeros whose last axis is extended to whole vectors, each aligned with a cache line."""
-    shape = (*shape[:-1], -(-shape[-1] // _LANES) * _LANES)
+    shape = (*shape[:-1], -(-shape[-1] // LANES) * LANES)
     size = int(np.prod(shape))
-    room = np.zeros(size + _LANES, dtype)
+    room = np.zeros(size + LANES, dtype)
     skip = -room.ctypes.data % 64 // room.itemsize
     return room[skip : skip + size].reshape(shape)
 
 
 def _splat(builder: Any, value: Any) -> Any:
-    vector = builder.insert_element(ir.VectorType(value.type, _LANES)(None), value, _INT32(0))
-    return builder.shuffle_vector(vector, vector, ir.VectorType(_INT32, _LANES)(None))
+    vector = builder.insert_element(ir.VectorType(value.type, LANES)(None), value, _INT32(0))
+    return builder.shuffle_vector(vector, vector, ir.VectorType(_INT32, LANES)(None))
 
 
 def _vectors(context: Any, builder: Any, types: Any, arguments: Any) -> Iterator[tuple[Any, ...]]:
@@ -42,8 +42,8 @@ def _vectors(context: Any, builder: Any, types: Any, arguments: Any) -> Iterator
     w, x = (context.make_array(types[i])(context, builder, arguments[i]) for i in (0, 1))
     length = x.nitems
     lanes, vector = (
-        length.type(_LANES),
-        ir.VectorType(context.get_data_type(types[0].dtype), _LANES),
+        length.type(LANES),
+        ir.VectorType(context.get_data_type(types[0].dtype), LANES),
     )
     align = types[0].dtype.bitwidth // 8
 
@@ -59,11 +59,11 @@ def _vectors(context: Any, builder: Any, types: Any, arguments: Any) -> Iterator
         at = address(w, offset)
         yield at, builder.load(at, align=align), builder.load(address(x, offset), align=align)
     with builder.if_then(builder.icmp_unsigned("!=", rest, rest.type(0))):
-        places = ir.VectorType(_INT32, _LANES)([_INT32(lane) for lane in range(_LANES)])
+        places = ir.VectorType(_INT32, LANES)([_INT32(lane) for lane in range(LANES)])
         mask = builder.icmp_signed("<", places, _splat(builder, builder.trunc(rest, _INT32)))
         operands = [address(x, whole), _INT32(align), mask, vector(None)]
         kind = ir.FunctionType(vector, [operand.type for operand in operands])
-        name = f"llvm.masked.load.v{_LANES}f{8 * align}.p0"
+        name = f"llvm.masked.load.v{LANES}f{8 * align}.p0"
         tail = builder.call(cgutils.get_or_insert_function(builder.module, kind, name), operands)
         at = address(w, whole)
         yield at, builder.load(at, align=align), tail
@@ -74,13 +74,13 @@ def dot(_: Any, w: Any, x: Any, upcoming: Any) -> Any:
     """w[:len(x)] @ x."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        vector = ir.VectorType(context.get_data_type(w.dtype), _LANES)
+        vector = ir.VectorType(context.get_data_type(w.dtype), LANES)
         total = cgutils.alloca_once(builder, vector)
         builder.store(vector(None), total)
         for _, left, right in _vectors(context, builder, signature.args, arguments):
             product = builder.fmul(left, right, flags=_FLAGS)
             builder.store(builder.fadd(builder.load(total), product, flags=_FLAGS), total)
-        parts = [builder.extract_element(builder.load(total), _INT32(i)) for i in range(_LANES)]
+        parts = [builder.extract_element(builder.load(total), _INT32(i)) for i in range(LANES)]
         while (half := len(parts) // 2) > 0:
             parts = [builder.fadd(parts[i], parts[i + half], flags=_FLAGS) for i in range(half)]
         return parts[0]

@@ -1,0 +1,132 @@
+"""Block proximal Newton, which `method="auto"` uses on narrow data, as an optax transform."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import jax.scipy.linalg
+import optax
+from jax.typing import ArrayLike
+
+from onepass_jax.core.errors import InputError, check_count
+from onepass_jax.core.losses import scalar_loss
+from onepass_jax.linear import block_newton
+from onepass_jax.linear.block_newton import Backend, Held, Rule, Summary
+from onepass_jax.linear.losses import Loss
+from onepass_jax.transforms.averaging import find_states
+
+_solve_lower = functools.partial(jax.scipy.linalg.solve_triangular, lower=True)
+JAX = Backend(jax.lax.while_loop, jnp.linalg.cholesky, _solve_lower)
+
+
+class Buffered(NamedTuple):
+    summary: Summary
+    held: Held  # with `capacity` places
+    filled: jax.Array
+
+
+def _with_room(summary: Summary, held: Held, rule: Rule) -> Buffered:
+    filled = (held.weights > 0).sum(dtype=summary.rows.dtype)
+
+    def extend(part: jax.Array) -> jax.Array:
+        return jnp.pad(part, [(0, rule.capacity - len(part))] + [(0, 0)] * (part.ndim - 1))
+
+    return Buffered(summary, jax.tree.map(extend, held), filled)
+
+
+@jax.default_matmul_precision("highest")
+def update(rule: Rule, state: Buffered, x: Any, y: Any, weight: Any) -> tuple[Buffered, jax.Array]:
+    """Hold or fold one row, and solve if that is due. Also returns the row's loss before."""
+    summary, held, filled = state
+    loss = rule.loss.smoothed(summary.width)
+    z, draws = loss.capped((x[:, None] * summary.theta).sum(0)), jnp.tensordot(x, summary.sketch, 1)
+    hard = ~(weight * block_newton.hardness(loss, z, y, draws) <= summary.threshold)
+    row = Held(x, y, weight)
+    held = jax.tree.map(lambda places, part: places.at[filled].set(part * hard), held, row)
+    summary = block_newton.fold(summary, loss, jax.tree.map(lambda part: (part * ~hard)[None], row))
+    summary = summary._replace(rows=summary.rows + 1, mass=summary.mass + weight)
+    # Under vmap a `cond` would solve at every step. A loop runs only if some run needs it.
+    state = jax.lax.while_loop(
+        lambda state: (state.summary.rows == state.summary.due) | (state.filled == rule.capacity),
+        lambda state: _with_room(*block_newton.solve(state.summary, state.held, rule), rule),
+        Buffered(summary, held, filled + hard),
+    )
+    return state, rule.loss.value(z, y)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class ProximalNewtonState:
+    buffered: Buffered
+    l2: jax.Array
+    loss: str = dataclasses.field(metadata={"static": True})
+    keep: int = dataclasses.field(metadata={"static": True})
+
+    @property
+    def rule(self) -> Rule:
+        loss, free = Loss(self.loss, self.buffered.summary.theta.shape[1]), jnp.ones_like(self.l2)
+        return Rule(loss, self.l2, free, self.keep, 2 * self.keep, block_newton.PACE, JAX)
+
+
+def proximal_newton(
+    *, loss: str, l2: ArrayLike = 0.0, keep: int = block_newton.KEEP
+) -> optax.GradientTransformationExtraArgs:
+    """Block proximal Newton for a linear model z = x·params: the rule of `fit` on narrow data.
+
+    It keeps a quadratic for the rows so far, except for those whose loss is least like one, and
+    minimises the two together whenever the rows have grown by a quarter. Its covariance tends to
+    H⁻¹GH⁻¹/t. Call it as `tx.update(grads, state, params, example=(x, y))`, with a leading batch
+    axis on x and y, as a study does; `grads` is not used. The parameters move only at those times,
+    so read the answer with `proximal_newton_params`.
+
+    Args:
+        loss: As for `fit`. Labels are ±1, or a class's index if `params` is (features, classes).
+        l2: The penalty λ: one number, or one for each feature, so that an intercept can have 0.
+        keep: The rows kept through a solve. Twice as many are held just before one.
+
+    Examples:
+        >>> tx, w = proximal_newton(loss="squared", keep=4), jnp.zeros(1)
+        >>> _, state = tx.update(w, tx.init(w), w, example=(jnp.ones((2, 1)), jnp.array([1, 4])))
+        >>> proximal_newton_params(state).round(4).tolist()
+        [2.5]
+    """
+    name, keep = scalar_loss(loss).name, check_count("keep", keep)
+
+    def init(params: Any) -> ProximalNewtonState:
+        if getattr(params, "ndim", None) not in (1, 2):
+            raise InputError("params must be one array: (features,) or (features, classes).")
+        theta = jnp.array(params).reshape(len(params), -1)
+        penalty = jnp.broadcast_to(jnp.asarray(l2, theta.dtype), len(theta))[:, None]
+        shapes = [(2 * keep, len(theta)), 2 * keep, 2 * keep]
+        held, summary = (
+            Held(*(jnp.zeros(s, theta.dtype) for s in shapes)),
+            block_newton.blank(theta),
+        )
+        buffered = Buffered(summary, held, jnp.zeros_like(summary.rows))
+        return ProximalNewtonState(buffered, penalty, name, keep)
+
+    def step(updates: Any, state: Any, params: Any = None, *, example: Any = None, **_: Any) -> Any:
+        if params is None or example is None:
+            raise InputError(
+                "proximal_newton reads the rows themselves. Call "
+                "tx.update(grads, state, params, example=(x, y))."
+            )
+        x, y = (jnp.asarray(part, params.dtype) for part in example)
+        rows = (x.reshape(-1, len(params)), y.ravel(), jnp.ones_like(y.ravel()))
+        buffered, _ = jax.lax.scan(lambda s, row: update(state.rule, s, *row), state.buffered, rows)
+        move = buffered.summary.theta.reshape(params.shape) - params
+        return move, dataclasses.replace(state, buffered=buffered)
+
+    return optax.GradientTransformationExtraArgs(init, step)
+
+
+@jax.default_matmul_precision("highest")
+def proximal_newton_params(state: optax.OptState, params: Any = None) -> jax.Array:
+    """The answer of `proximal_newton` for all the rows so far. It suits `Method(estimate=...)`."""
+    found = find_states(state, ProximalNewtonState)
+    if len(found) != 1:
+        raise InputError(f"This state holds {len(found)} states of proximal_newton, not one.")
+    theta = block_newton.finish(*found[0].buffered[:2], found[0].rule)[0].theta
+    return theta[:, 0] if theta.shape[1] == 1 else theta

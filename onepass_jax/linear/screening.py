@@ -1,0 +1,95 @@
+"""Sorts rows into those to hold and those to fold into the quadratic of block proximal Newton."""
+
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+
+from onepass_jax.linear import block_newton, products
+from onepass_jax.linear.block_newton import SKETCH, Summary
+from onepass_jax.linear.kernels import simd
+from onepass_jax.linear.kernels.losses import NAMES
+from onepass_jax.linear.kernels.screen import Screen, dense_screen, sparse_screen
+from onepass_jax.linear.losses import Loss
+from onepass_jax.linear.rows import Rows, csr_arrays, read_only
+
+
+class Gain(NamedTuple):
+    used: int  # rows, which end with the one that fills the room for hard rows
+    hard: np.ndarray  # their places
+    losses: float  # of all the rows used; NaN if a score was not finite
+    value: float  # what the other rows add to the quadratic
+    gradient: np.ndarray
+    hessian: np.ndarray
+
+
+def _screen(summary: Summary, loss: Loss) -> Screen:
+    return Screen(NAMES.index(loss.name), float(summary.width), float(summary.threshold))
+
+
+def _probes(summary: Summary) -> np.ndarray:
+    return np.hstack([summary.theta, summary.sketch.reshape(len(summary.theta), -1)])
+
+
+def dense(rows: Rows, offsets: np.ndarray, summary: Summary, loss: Loss, room: int) -> Gain:
+    X, size = rows.X, len(summary.theta)
+    in_place = not rows.sparse and X.flags.c_contiguous and X.flags.aligned
+    in_place = in_place and X.dtype in (np.float32, np.float64) and rows.width == size - 1
+    probes, gradient = simd.zeros((1 + SKETCH, size), float), simd.zeros((size,), float)
+    probes[:, :size] = _probes(summary).T
+    hard, sums, hessian = np.empty(room, np.int64), np.zeros(2), np.zeros((size, size))
+    fixed, length = (_screen(summary, loss), offsets, probes, gradient), max(512, 2**17 // size)
+    buffers, used, held = [simd.zeros((min(length, rows.size), size), float) for _ in "ab"], 0, 0
+
+    def square(factors: np.ndarray) -> None:
+        with np.errstate(all="ignore"):
+            np.add(hessian, factors.T @ factors, out=hessian)
+
+    # Squaring one tile's factors takes as long as screening the next, so the two overlap.
+    with ThreadPoolExecutor(1) as pool:
+        squaring = None
+        while used < rows.size and held < room:
+            tile, factors = rows.take(slice(used, used + length)), buffers[used // length % 2]
+            if not in_place:
+                tile = tile.with_matrix(tile.dense(size - 1))
+            done, new = dense_screen(
+                read_only(tile.X), *tile[1:], *fixed, factors, hard[held:], sums
+            )
+            hard[held : held + new] += used
+            used, held = used + done, held + new
+            if squaring is not None:
+                squaring.result()
+            if used == rows.size or held == room:
+                square(factors[:done, :size])
+            else:
+                squaring = pool.submit(square, factors[:done, :size])
+    return Gain(used, hard[:held], sums[0], sums[1], gradient[:size, None], hessian)
+
+
+def sparse(rows: Rows, summary: Summary, loss: Loss, room: int) -> Gain:
+    size, hard, sums = 1 + rows.width, np.empty(room, np.int64), np.zeros(2)
+    gradient, half = np.zeros(size), np.zeros((size, size))
+    given = (
+        *csr_arrays(rows.X),
+        *rows[1:],
+        _screen(summary, loss),
+        np.ascontiguousarray(_probes(summary)),
+    )
+    used, held = sparse_screen(*given, gradient, half, hard, sums, np.empty(1 + SKETCH))
+    return Gain(used, hard[:held], sums[0], sums[1], gradient[:, None], half + half.T)
+
+
+def several_outputs(rows: Rows, summary: Summary, loss: Loss, room: int) -> Gain:
+    smooth, both = loss.smoothed(summary.width), products.scores(rows, _probes(summary))
+    z, draws = both[:, : loss.outputs], both[:, loss.outputs :].reshape(rows.size, -1, SKETCH)
+    scores = rows.weights * block_newton.hardness(smooth, z, rows.y, draws)
+    hard = np.flatnonzero(~(scores <= summary.threshold))[:room]
+    used = hard[-1] + 1 if len(hard) == room else rows.size
+    rows, z = rows.take(slice(used)), z[:used]
+    losses = rows.weights @ loss.value(z, rows.y) if np.isfinite(z).all() else np.nan
+    easy = rows._replace(weights=rows.weights.copy())
+    easy.weights[hard] = 0
+    slopes = easy.weights[:, None] * smooth.slope(z, easy.y)
+    gradient = products.add_gradient(easy, slopes, np.zeros(summary.theta.shape))
+    hessian = products.hessian(easy, smooth, smooth.curvature(z, easy.y))
+    return Gain(used, hard, losses, easy.weights @ smooth.value(z, easy.y), gradient, hessian)
