@@ -159,6 +159,15 @@ class Auto(Learner):
             rows = rows.take(slice(fitting, None))
         state["pass_loss"] += self.rule.learn(rows)
 
+    @_on_the_host
+    def current_theta(self) -> np.ndarray | None:
+        if isinstance(self.rule, Wide):
+            return None
+        theta = (
+            self.rule.minimum()[0].theta if self.refiner is None else self.refiner.state["theta"]
+        )
+        return self.rule.uncentred(padded(theta, 1 + self.rule.width))
+
     def _answer(self) -> np.ndarray:
         """θ after the first pass. Notes the reasons to doubt it."""
         theta, doubts = self.rule.answer()

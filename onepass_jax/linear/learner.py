@@ -59,6 +59,13 @@ class Learner(abc.ABC):
     def end_pass(self, observe: Observer) -> Outcome:
         """Finish the pass. A batch solver calls `observe` after each of its iterations."""
 
+    def current_theta(self) -> np.ndarray | None:
+        """The estimate from the rows so far, as in `Outcome`, or None if it has no cheap one.
+
+        The state is left alone. Columns that the learner has yet to meet may be missing.
+        """
+        return None
+
 
 def check_shapes(state: State, shapes: dict[str, tuple[int, ...]]) -> None:
     """Kernels rely on the shapes of a state, which may have come from a file."""

@@ -160,10 +160,14 @@ class Narrow:
         state["mass"] = summary.mass + rows.weights[: gain.used].sum()
         return gain.used, gain.losses
 
+    def minimum(self) -> tuple[Summary, np.ndarray]:
+        """The summary at the answer for the rows so far, and the Cholesky factor there."""
+        return block_newton.finish(self.summary, self.held, self.rule)
+
     def answer(self) -> tuple[np.ndarray, list[str]]:
         """θ for the rows so far, and the reasons to doubt it. The state is left alone."""
         rule, held = self.rule, self.held
-        summary, lower = block_newton.finish(self.summary, held, rule)
+        summary, lower = self.minimum()
         theta, penalty = summary.theta, rule.l2 * summary.mass
         if not self.loss.classifies:
             return theta, []

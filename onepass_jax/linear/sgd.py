@@ -176,6 +176,9 @@ class SGD(Learner):
         if not run(state, self.loss, self.plan, rows):
             raise self._divergence()
 
+    def current_theta(self) -> np.ndarray:
+        return _theta(self.state)
+
     def _remedy(self) -> str:
         return (
             f'Standardise the columns, set eta0 below {self.plan.eta0:.3g}, or use method="auto".'

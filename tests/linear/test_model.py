@@ -9,7 +9,10 @@ import scipy.sparse
 from sklearn.metrics import log_loss
 
 import onepass_jax as op
+from onepass_jax.linear.losses import Loss
 from onepass_jax.linear.methods import METHODS
+from onepass_jax.linear.rows import Rows
+from onepass_jax.linear.settings import Settings
 
 each_online_method = pytest.mark.parametrize("method", [m for m in METHODS if m != "batch"])
 
@@ -126,3 +129,18 @@ print(len(dense_pass.stats.cache_hits), len(dense_pass.stats.cache_misses), "jax
 """
     runs = [subprocess.check_output([sys.executable, "-c", script], text=True) for _ in range(2)]
     assert runs[1].split() == ["1", "0", "False"]
+
+
+@each_online_method
+def test_the_current_estimate_is_the_answer_so_far_and_changes_nothing(sample, method):
+    X, y = sample(rows=3000)
+    X[:, 0] += 1000 * (method in ("auto", "newton"))  # which they take off
+    rows = Rows(X, np.arange(3000), 2.0 * y - 1, np.ones(3000))
+    learner = METHODS[method].start(
+        Settings("log", 1e-4, method), Loss("log"), rows.take(np.s_[:1000])
+    )
+    learner.begin_pass(repeat=False)
+    for start, stop in [(0, 1700), (1700, 3000)]:
+        learner.learn(rows.take(np.s_[start:stop]))
+        model = op.fit(X[:stop], y[:stop], method=method, shuffle=False)
+        np.testing.assert_allclose(learner.current_theta()[:, 0], [model.intercept, *model.coef])
