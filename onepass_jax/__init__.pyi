@@ -1,6 +1,7 @@
 from . import batch as batch
 from . import crf as crf
 from . import data as data
+from . import groups as groups
 from . import inference as inference
 from . import linear as linear
 from . import problems as problems

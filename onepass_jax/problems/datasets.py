@@ -1,5 +1,6 @@
 """A data set as the population: rows are drawn with replacement, so w*, H and G are exact."""
 
+import functools
 from typing import Any
 
 import jax
@@ -7,11 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 from jax.tree_util import Partial
+from numpy.typing import ArrayLike
 
 from onepass_jax import data as readers
 from onepass_jax.core.errors import InputError, check_choice
 from onepass_jax.core.losses import ScalarLoss, scalar_loss
 from onepass_jax.core.memory import require_memory
+from onepass_jax.problems.grouped import groups_as_examples
 from onepass_jax.problems.linear_model import linear_loss, linear_structure
 from onepass_jax.problems.optimum import Cost, minimise
 from onepass_jax.problems.population import Truth, hessian_square, truth_of_rows, unflatten
@@ -34,6 +37,7 @@ def from_data(
     standardize: bool = False,
     init: Any = None,
     fisher: Any = None,
+    groups: ArrayLike | None = None,
     name: str = "data",
 ) -> Problem:
     r"""Minimise :math:`\lambda |w|^2/2` plus the mean loss on a data set, drawing its rows.
@@ -51,6 +55,9 @@ def from_data(
         standardize: Give each column of a linear model's X mean 0 and variance 1 first.
         init: w₀. Zeros for a linear model by default; your own loss needs it.
         fisher: The model's Fisher information, as for `Problem`.
+        groups: An id for each row, if only different groups are independent. An example is then
+            a whole group, and t counts groups. w* and H stay as they are, and G is the
+            cluster-robust one over the mean size of a group.
         name: What tables and plots call the problem.
 
     Examples:
@@ -62,7 +69,7 @@ def from_data(
     if callable(loss):
         if standardize or not intercept:
             raise InputError("intercept and standardize are for the named losses. Leave them out.")
-        return _own_loss_problem(data, loss, l2, init, fisher=fisher, name=name)
+        return _problem_of_rows(*_own_loss(data, loss, l2, init), groups, fisher=fisher, name=name)
 
     scalar = scalar_loss(check_choice("loss for a study", loss, SMOOTH_LOSSES))
     x, y = _inputs_and_targets(data, scalar)
@@ -76,6 +83,10 @@ def from_data(
     population = _LinearPopulation(x, y, scalar, penalty)
     truth = population.truth(start)
     strengths = penalty if l2 else None
+    fisher = truth.hessian if fisher is None and loss == "squared" else fisher
+    if groups is not None:
+        of_row, options = linear_loss(loss, strengths), {"fisher": fisher, "name": name}
+        return _problem_of_rows((x, y), of_row, start, groups, loss == "squared", **options)
     return known_problem(
         linear_structure(
             loss,
@@ -86,7 +97,7 @@ def from_data(
         loss=linear_loss(loss, strengths),
         sample_block=Partial(_sample_rows, (x, y)),
         init=start,
-        fisher=truth.hessian if fisher is None and loss == "squared" else fisher,
+        fisher=fisher,
         name=name,
     )
 
@@ -142,7 +153,8 @@ class _LinearPopulation:
         return (self.x.T * weights) @ self.x / len(self.x)
 
 
-def _own_loss_problem(data: Any, loss: Loss, l2: float, init: Any, **arguments: Any) -> Problem:
+def _own_loss(data: Any, loss: Loss, l2: float, init: Any) -> tuple[Any, Loss, Any]:
+    """The checked rows, the penalised loss and the checked start."""
     if init is None:
         raise InputError("Your own loss needs starting parameters. Pass init=.")
     init, rows = checked_params("init", init), jax.tree.map(np.array, data)
@@ -154,15 +166,25 @@ def _own_loss_problem(data: Any, loss: Loss, l2: float, init: Any, **arguments: 
         squares = sum(jnp.sum(leaf**2) for leaf in jax.tree.leaves(params))
         return loss(params, example) + l2 * squares / 2
 
-    total, sample_block = penalised if l2 else loss, Partial(_sample_rows, rows)
-    Problem(loss=total, sample_block=sample_block, init=init)  # checks the shapes, at little cost
-    truth = truth_of_rows(total, init, rows)
-    optimum = unflatten(truth.optimum, init)
+    total = penalised if l2 else loss
+    Problem(loss=total, sample_block=Partial(_sample_rows, rows), init=init)  # checks the shapes
+    return rows, total, init
+
+
+def _problem_of_rows(
+    rows: Any, loss: Loss, init: Any, groups: Any, quadratic: bool = False, **arguments: Any
+) -> Problem:
+    if groups is not None:
+        rows, loss = groups_as_examples(rows, loss, groups)
+    truth = truth_of_rows(loss, init, rows)
+    square = functools.partial(
+        mean_over, hessian_square, loss, unflatten(truth.optimum, init), rows
+    )
     return known_problem(
-        Structure(hessian_square=lambda m: mean_over(hessian_square, total, optimum, rows, m)),
+        Structure(quadratic=quadratic, hessian_square=square),
         truth,
-        loss=total,
-        sample_block=sample_block,
+        loss=loss,
+        sample_block=Partial(_sample_rows, rows),
         init=init,
         **arguments,
     )

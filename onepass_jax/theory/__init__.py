@@ -5,7 +5,7 @@ gradient there. Results are NumPy arrays in float64.
 """
 
 from onepass_jax.theory.curves import Curve, batch_curve, sgd_curve
-from onepass_jax.theory.derivatives import gradient_covariance, hessian
+from onepass_jax.theory.derivatives import effective_examples, gradient_covariance, hessian
 from onepass_jax.theory.limits import (
     SgdLimit,
     averaging_inflation,
@@ -26,6 +26,7 @@ __all__ = [
     "condition_number",
     "constant_gain_inflation",
     "cramer_rao",
+    "effective_examples",
     "excess_risk",
     "gradient_covariance",
     "hessian",

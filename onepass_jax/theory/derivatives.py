@@ -2,16 +2,19 @@
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
+from numpy.typing import ArrayLike
 
 from onepass_jax.core.errors import InputError
 from onepass_jax.core.memory import require_memory
+from onepass_jax.groups import encode_groups
+from onepass_jax.theory.limits import sandwich
 from onepass_jax.theory.precision import call_in_float64
 
 Loss = Callable[[Any, Any], Any]
@@ -34,17 +37,58 @@ def hessian(loss: Loss, params: Any, examples: Any) -> np.ndarray:
     return _finite("Hessian", mean_over(example_hessian, loss, params, examples))
 
 
-def gradient_covariance(loss: Loss, params: Any, examples: Any) -> np.ndarray:
+def gradient_covariance(
+    loss: Loss, params: Any, examples: Any, *, groups: ArrayLike | None = None
+) -> np.ndarray:
     r"""The covariance over the examples of :math:`\nabla \ell`: G, if `params` is the optimum.
 
-    The arguments are those of `hessian`. The divisor is the number of examples.
+    The arguments are those of `hessian`. The divisor is the number of examples, n.
+
+    `groups` holds an id for each example, and makes G cluster-robust: only different groups need
+    be independent. With :math:`s_k` the sum of group k's centred gradients,
+    :math:`G = \sum_k s_k s_k' / n`, so the optimum's covariance is still H⁻¹GH⁻¹/n. There is no
+    correction for few groups.
 
     Examples:
-        >>> gradient_covariance(lambda w, x: (w - x) ** 2 / 2, 0.0, np.array([1.0, 5.0]))
+        >>> loss, x = lambda w, x: (w - x) ** 2 / 2, np.array([1.0, 1.0, 5.0, 5.0])
+        >>> gradient_covariance(loss, 0.0, x)
         array([[4.]])
+        >>> gradient_covariance(loss, 0.0, x, groups=list("aabb"))
+        array([[8.]])
     """
     mean = mean_over(example_gradient, loss, params, examples)
-    return _finite("gradient", mean_over(_gradient_spread, loss, params, examples, mean))
+    if groups is None:
+        return _finite("gradient", mean_over(_gradient_spread, loss, params, examples, mean))
+    ids, codes = encode_groups(groups, count_rows(examples), fewest=2)
+    sums = np.zeros((len(ids), len(mean)))
+    for rows, gradients in _in_chunks(_each_of(example_gradient), loss, params, examples):
+        np.add.at(sums, codes[rows], gradients - mean)
+    return _finite("gradient", sums.T @ sums / len(codes))
+
+
+def effective_examples(loss: Loss, params: Any, examples: Any, *, groups: ArrayLike) -> np.ndarray:
+    """For each parameter, how many independent examples would estimate it as well as these do.
+
+    That is n times its variance if the examples were independent, over its cluster-robust
+    variance. It exceeds n where the errors within a group cancel. `params` must be the optimum,
+    and the arguments are those of `gradient_covariance`.
+
+    Examples:
+        >>> x = np.array([1.0, 1.0, 5.0, 5.0])  # two values, each seen twice
+        >>> effective_examples(lambda w, x: (w - x) ** 2 / 2, 3.0, x, groups=list("aabb"))
+        array([2.])
+    """
+    h = hessian(loss, params, examples)
+    independent, robust = (
+        np.diag(sandwich(h, gradient_covariance(loss, params, examples, groups=ids)))
+        for ids in (None, groups)
+    )
+    if not (robust > 0).all():
+        raise InputError(
+            f"Parameter {np.argmin(robust)} does not vary from group to group, so there is no "
+            "variance to compare. Check the ids, and leave out parameters that fit one group."
+        )
+    return count_rows(examples) * independent / robust
 
 
 def count_rows(examples: Any) -> int:
@@ -68,18 +112,8 @@ def mean_over(
     quantity: Callable[..., Any], loss: Loss, params: Any, examples: Any, *extra: Any
 ) -> Any:
     """The mean over the examples of `quantity(loss_of_flat_params, flat_params, *extra)`."""
-    rows = count_rows(examples)
-    params = jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), params)
-    size = sum(leaf.size for leaf in jax.tree.leaves(params))
-    require_memory(
-        64 * size**2, f"H and G for {size:,} parameters", "Study a model with fewer parameters."
-    )
-    chunk_rows = max(1, min(_ROWS_AT_ONCE, 2**23 // size**2))
-    total = 0.0
-    for first in range(0, rows, chunk_rows):
-        chunk = jax.tree.map(operator.itemgetter(slice(first, first + chunk_rows)), examples)
-        total += call_in_float64(_sum_of(quantity), as_partial(loss), params, chunk, extra)
-    return total / rows
+    chunks = _in_chunks(_sum_of(quantity), loss, params, examples, *extra)
+    return sum(total for _, total in chunks) / count_rows(examples)
 
 
 def example_value(loss: Callable[[jax.Array], jax.Array], flat: jax.Array) -> jax.Array:
@@ -99,14 +133,35 @@ def _gradient_spread(loss: Any, flat: jax.Array, mean: jax.Array) -> jax.Array:
     return jnp.outer(centred, centred)
 
 
-@functools.cache  # one function object for each quantity, so that it compiles once
-def _sum_of(quantity: Callable[..., Any]) -> Callable[..., jax.Array]:
-    def total(loss: Loss, params: Any, examples: Any, extra: Any) -> jax.Array:
-        flat, unravel = ravel_pytree(params)
-        each = jax.vmap(lambda row: quantity(lambda w: loss(unravel(w), row), flat, *extra))
-        return jnp.sum(each(examples), axis=0)
+def _in_chunks(
+    function: Callable[..., jax.Array], loss: Loss, params: Any, examples: Any, *extra: Any
+) -> Iterator[tuple[slice, Any]]:
+    """Some rows at a time, and the function's value on them."""
+    params = jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), params)
+    size = sum(leaf.size for leaf in jax.tree.leaves(params))
+    require_memory(
+        64 * size**2, f"H and G for {size:,} parameters", "Study a model with fewer parameters."
+    )
+    chunk_rows = max(1, min(_ROWS_AT_ONCE, 2**23 // size**2))
+    for first in range(0, count_rows(examples), chunk_rows):
+        rows = slice(first, first + chunk_rows)
+        chunk = jax.tree.map(operator.itemgetter(rows), examples)
+        yield rows, call_in_float64(function, as_partial(loss), params, chunk, extra)
 
-    return total
+
+@functools.cache  # one function object for each quantity, so that it compiles once
+def _each_of(quantity: Callable[..., Any]) -> Callable[..., jax.Array]:
+    def each(loss: Loss, params: Any, examples: Any, extra: Any) -> jax.Array:
+        flat, unravel = ravel_pytree(params)
+        of_rows = jax.vmap(lambda row: quantity(lambda w: loss(unravel(w), row), flat, *extra))
+        return of_rows(examples)
+
+    return each
+
+
+@functools.cache
+def _sum_of(quantity: Callable[..., Any]) -> Callable[..., jax.Array]:
+    return lambda *arguments: jnp.sum(_each_of(quantity)(*arguments), axis=0)
 
 
 def _finite(what: str, matrix: np.ndarray) -> np.ndarray:
