@@ -56,6 +56,7 @@ class Summary(NamedTuple):
     width: Any  # over which the hinge is rounded
     rows: Any
     mass: Any  # the sum of the rows' weights
+    solved_mass: Any  # the value of `mass` at the last solve
     due: Any  # the value of `rows` at the next solve
 
 
@@ -75,6 +76,7 @@ def blank(theta: Any) -> Summary:
         width=number(0.5),
         rows=count(0),
         mass=number(0),
+        solved_mass=number(0),
         due=count(32),
     )
 
@@ -238,7 +240,7 @@ def solve(summary: Summary, held: Held, rule: Rule) -> tuple[Summary, Held]:
         ridge = ridge * xp.clip(10 * total / summary.mass, 1e-4, 1)
     penalty = xp.maximum(rule.l2 * summary.mass, ridge[:, None])
     width = 0.5 * xp.sqrt(xp.minimum(1, varying / summary.rows))  # about the error of a score
-    summary = summary._replace(width=width.astype(X.dtype))
+    summary = summary._replace(width=width.astype(X.dtype), solved_mass=summary.mass)
     summary, lower = minimise(summary, held, rule, penalty, _TOLERANCE)
 
     loss, sketch = rule.loss.smoothed(summary.width), sketch_of(lower, rule)

@@ -85,13 +85,21 @@ class Narrow:
         return self.loss.name != "squared" and self.state["rows"] > len(self.state["y"])
 
     def grow(self, width: int) -> None:
-        state, size = self.state, (1 + width) * self.loss.outputs
-        for name in ("theta", "gradient", "sketch"):
+        """Add columns, as if they had been there all along and held zeros."""
+        state, old, size = self.state, 1 + self.width, (1 + width) * self.loss.outputs
+        if width < old:
+            return
+        for name in ("theta", "gradient"):
             state[name] = padded(state[name], 1 + width)
         state["hessian"] = padded(padded(state["hessian"], size), size, axis=1)
-        state["X"], state["offsets"] = (
-            padded(state["X"], 1 + width, 1),
-            padded(state["offsets"], width),
+        state["X"] = padded(state["X"], 1 + width, axis=1)
+        state["offsets"] = padded(state["offsets"], width)
+        rule, unseen = self.rule, np.zeros(1 + width)
+        prior = block_newton.factor(
+            np.zeros((size, size)), rule.l2 * state["solved_mass"], rule, unseen
+        )
+        state["sketch"] = np.concatenate(
+            [state["sketch"], block_newton.sketch_of(prior, rule)[old:]]
         )
 
     def centred(self, rows: Rows) -> Rows:
