@@ -1,13 +1,14 @@
 """`onepass fit`."""
 
 import json
+import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from onepass_jax.cli.options import Format, Header, as_cell, check_destination
-from onepass_jax.core.errors import InputError
+from onepass_jax.core.errors import InputError, check_level
 
 if TYPE_CHECKING:
     from onepass_jax.data import Stream
@@ -42,6 +43,14 @@ def fit(
     intercept: Annotated[bool, typer.Option(help="Fit an intercept.")] = True,
     shuffle: Annotated[bool, typer.Option(help="Learn from the rows in a random order.")] = True,
     seed: Annotated[int, typer.Option(help="The seed of that order.")] = 0,
+    intervals: Annotated[
+        bool, typer.Option("--intervals", help="Print plug-in confidence intervals.")
+    ] = False,
+    level: Annotated[float, typer.Option(help="The intervals' coverage.")] = 0.95,
+    checkpoint: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Save progress here, and resume from it.")
+    ] = None,
+    checkpoint_seconds: Annotated[float, typer.Option(help="The time between saves.")] = 30,
     target: Annotated[
         str | None,
         typer.Option(
@@ -76,8 +85,9 @@ def fit(
     """
     if train == test == "-":
         raise InputError("Standard input can be the training file or the test file, not both.")
+    check_level(level)
     if model is not None:
-        check_destination(model, [train, test])
+        check_destination(model, [train, test, checkpoint])
 
     from onepass_jax import linear
     from onepass_jax.data import Stream
@@ -111,11 +121,17 @@ def fit(
         seed=seed,
         classes=None if classes is None else _labels(classes, stream),
         test=None if test is None else Stream(test, **shared),
+        intervals="plug-in" if intervals else None,
+        checkpoint=checkpoint,
+        checkpoint_seconds=checkpoint_seconds,
     )
     if model is not None:
         fitted.save(model, resumable=False)
     report = _report(fitted)
-    print(json.dumps(report) if as_json else _as_text(report))
+    if as_json:
+        print(json.dumps(report | {"intervals": _intervals(fitted, level) if intervals else None}))
+    else:
+        print(_as_text(report) + (f"\n\n{fitted.summary(level)}" if intervals else ""))
 
 
 def _refuse_a_quantity(stream: "Stream") -> None:
@@ -157,6 +173,23 @@ def _report(model: "LinearModel") -> dict[str, Any]:
         "test_loss": last.test_loss,
         "test_error": last.test_error,
     }
+
+
+def _intervals(model: "LinearModel", level: float) -> list[dict[str, Any]]:
+    from onepass_jax.linear.intervals import parameter_names
+
+    assert model.stderr is not None
+    width = len(model.coef)
+    names = parameter_names(model.feature_names, width, len(model.stderr) > width)
+    columns = ([*model.coef, model.intercept], model.stderr, *model.conf_int(level).T)
+    return [
+        {"name": name}
+        | {
+            key: float(column[j]) if math.isfinite(column[j]) else None  # JSON has no infinity
+            for key, column in zip(("coef", "stderr", "lower", "upper"), columns, strict=True)
+        }
+        for j, name in enumerate(names)
+    ]
 
 
 def _as_text(report: dict[str, Any]) -> str:

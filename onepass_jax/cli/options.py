@@ -1,5 +1,6 @@
 """What several commands share."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -16,7 +17,7 @@ Format = Annotated[
 ]
 
 
-def check_destination(model: Path, inputs: list[str | None]) -> None:
+def check_destination(model: Path, inputs: Sequence[str | Path | None]) -> None:
     """Before the work, so that a slip of the hand costs neither the fit nor the data."""
     if model.is_dir() or not model.resolve().parent.is_dir():
         raise InputError(f"Cannot write {model}. Give --model a file name in a folder that exists.")

@@ -5,6 +5,7 @@ An archive is a NumPy `.npz` file. Its member `header` holds UTF-8 JSON with the
 """
 
 import contextlib
+import glob
 import json
 import os
 import secrets
@@ -44,6 +45,13 @@ def atomic_write(path: PathLike) -> Iterator[IO[bytes]]:
             os.fsync(file.fileno())
         draft.replace(target)
     finally:
+        draft.unlink(missing_ok=True)
+
+
+def discard_drafts(path: PathLike) -> None:
+    """Remove what `atomic_write` left beside `path` when its process was killed."""
+    target = Path(path).resolve()
+    for draft in target.parent.glob(f".{glob.escape(target.name)}.????????.part"):
         draft.unlink(missing_ok=True)
 
 

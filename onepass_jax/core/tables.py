@@ -10,7 +10,14 @@ class Table(str):
     _html: str
 
     @classmethod
-    def of(cls, title: str, rows: Sequence[Sequence[str]], *, text: Collection[int]) -> "Table":
+    def of(
+        cls,
+        title: str,
+        rows: Sequence[Sequence[str]],
+        *,
+        text: Collection[int],
+        notes: Sequence[str] = (),
+    ) -> "Table":
         """The first row is the header. Columns in `text` are set left, and the others right."""
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
 
@@ -25,11 +32,11 @@ class Table(str):
             )
             return f"<tr>{''.join(cells)}</tr>"
 
-        table = cls("\n".join([title, *map(line, rows)]))
+        table = cls("\n".join([title, *map(line, rows), *notes]))
         table._html = (
             f"<table><caption>{_escape(title)}</caption><thead>{html_row(rows[0], 'th')}</thead>"
             f"<tbody>{''.join(html_row(row, 'td') for row in rows[1:])}</tbody></table>"
-        )
+        ) + "".join(f"<p>{_escape(note)}</p>" for note in notes)
         return table
 
     def __repr__(self) -> str:

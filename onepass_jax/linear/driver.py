@@ -1,18 +1,24 @@
 """`fit`."""
 
+import collections
 import itertools
 import os
-import warnings
+from collections.abc import Iterable
 from typing import Any
 
-from onepass_jax.core.errors import InputError, OnePassWarning, check_count
+from onepass_jax.core.errors import InputError, check_count
+from onepass_jax.core.files import PathLike
 from onepass_jax.data.schema import Schema
 from onepass_jax.data.streams import Dataset
+from onepass_jax.groups import encode_groups
 from onepass_jax.linear import files, labels
+from onepass_jax.linear.checkpoints import Checkpoint
 from onepass_jax.linear.epochs import Recorder
+from onepass_jax.linear.inputs import Chunk
+from onepass_jax.linear.learner import Outcome
 from onepass_jax.linear.methods import learner_class
 from onepass_jax.linear.model import LinearModel
-from onepass_jax.linear.settings import Settings
+from onepass_jax.linear.settings import Settings, check_number
 from onepass_jax.linear.sources import Source, as_source
 from onepass_jax.linear.trainer import Trainer
 
@@ -34,6 +40,10 @@ def fit(
     target: str | int | None = None,
     test: Any = None,
     track_cost: bool = False,
+    intervals: str | None = None,
+    groups: Any = None,
+    checkpoint: PathLike | None = None,
+    checkpoint_seconds: float = 30.0,
     eta0: float | None = None,
     power: float | None = None,
     average_start: int | None = None,
@@ -64,6 +74,12 @@ def fit(
         target: For the path of a table, the column to predict. `op.data.Stream` has more options.
         test: `(X, y)` or a file, whose loss and error are added to the history after each epoch.
         track_cost: Add the training cost to the history too, which takes a pass of its own.
+        intervals: "plug-in" gathers H and G in the same pass, at O(d²) a row, for the model's
+            `conf_int`, `stderr` and `summary`. They are for the optimum with this `l2`.
+        groups: An id for each row of an array, if only different groups are independent. The
+            intervals are then cluster-robust.
+        checkpoint: A file to save the progress in. If it exists, the fit goes on from it.
+        checkpoint_seconds: The least time between two saves, which are made between chunks.
         eta0: SGD's gain after t steps is eta0/(1 + l2·eta0·t)^power. By default eta0 is searched
             for on the first 1,000 rows.
         power: By default 1 for "sgd" and 0.75 for "asgd". 0 gives a constant gain.
@@ -85,8 +101,18 @@ def fit(
         ['no', 'yes']
     """
     general = (loss, l2, method, engine, fit_intercept, shuffle, seed)
-    settings = Settings(*general, eta0, power, average_start, intercept_gain, protocol, solver)
+    of_methods = (eta0, power, average_start, intercept_gain, protocol, solver)
+    settings = Settings(*general, *of_methods, intervals)
     holds_rows, epochs = learner_class(settings).holds_rows, check_count("epochs", epochs)
+    seconds = check_number("checkpoint_seconds", checkpoint_seconds)
+    if checkpoint is not None and (holds_rows or groups is not None):
+        raise InputError(
+            'A fit with method="batch" or groups holds all rows. Leave checkpoint out.'
+        )
+    if groups is not None and (y is None or not intervals):
+        raise InputError(
+            'groups is for the intervals of arrays. Pass X, y and intervals="plug-in".'
+        )
     if target is not None and not isinstance(X, str | os.PathLike):
         raise InputError("target names a column of a file. Give a path, or pass it to the Stream.")
     if files.is_file(X):
@@ -112,19 +138,49 @@ def fit(
     if test_source is not None and not test_source.repeatable and epochs > 1:
         raise InputError("A long test file in a pipe can be read only once. Save it to a file.")
 
-    recorder = Recorder([], test_source, track_cost)
+    saver, history = None, []
+    if groups is not None:
+        trainer.groups = encode_groups(groups, len(first.y), fewest=2)[1]
+    if checkpoint is not None:
+        measures = {"test": test is not None, "track_cost": bool(track_cost)}
+        saver = Checkpoint(checkpoint, seconds, trainer, epochs, **measures)
+        trainer, history = saver.trainer, saver.history
     first_pass = itertools.chain(iter([first]), chunks)
     del first  # so that a stream does not hold one chunk more to its end
-    outcome = recorder.run_pass(trainer, source, first_pass, repeat=False)
-    for _ in range(0 if holds_rows else epochs - 1):
-        outcome = recorder.run_pass(trainer, source, source.to_learn(trainer.turn), repeat=True)
-    for message in outcome.warnings:
-        warnings.warn(message, OnePassWarning, stacklevel=2)
-    state = None if holds_rows else trainer.state()
+    recorder = Recorder(history, test_source, track_cost)
+    outcome = _run(trainer, source, first_pass, 1 if holds_rows else epochs, recorder, saver)
+
     names = schema.feature_names
-    return LinearModel(
-        settings, outcome, state, classes, names, trainer.pass_rows, recorder.history, source.schema
+    found = trainer.intervals_at(outcome.theta, names)
+    state = None if holds_rows or groups is not None else trainer.state()
+    model = LinearModel(
+        settings, outcome, state, classes, names, trainer.pass_rows, history, source.schema, found
     )
+    model._warn()
+    return model
+
+
+def _run(
+    trainer: Trainer,
+    source: Source,
+    chunks: Iterable[Chunk],
+    epochs: int,
+    recorder: Recorder,
+    saver: Checkpoint | None,
+) -> Outcome:
+    """Make the passes that are left. `chunks` are those of the first."""
+    for number in range(epochs):
+        if number:
+            chunks = source.to_learn(trainer.turn)
+        if saver is None or not saver.has_begun(number):
+            trainer.begin_pass(repeat=number > 0)
+        if saver is not None:
+            chunks = saver.unlearned(number, chunks)
+        if number >= trainer.passes:
+            outcome = recorder.finish_pass(trainer, source, chunks)
+        elif not number or source.schema is None:  # an iterable may count its passes
+            collections.deque(chunks, maxlen=0)
+    return outcome
 
 
 def _test_source(test: Any, trainer: Trainer, schema: Schema) -> Source:

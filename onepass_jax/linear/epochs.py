@@ -33,13 +33,11 @@ class Recorder:
     """Runs passes against a clock, which starts when it is made."""
 
     def __init__(self, history: list[Epoch], test: Source | None, track_cost: bool) -> None:
-        self.history, self._test, self._track_cost = list(history), test, track_cost
+        self.history, self._test, self._track_cost = history, test, track_cost
         self._started = time.perf_counter() - (history[-1].seconds if history else 0.0)
 
-    def run_pass(
-        self, trainer: Trainer, source: Source, chunks: Iterable[Chunk], *, repeat: bool
-    ) -> Outcome:
-        """Feed `chunks`, which are a pass over `source`, and add to the history."""
+    def finish_pass(self, trainer: Trainer, source: Source, chunks: Iterable[Chunk]) -> Outcome:
+        """Feed `chunks`, which are the rest of a pass over `source`, and add to the history."""
 
         def record(theta: np.ndarray, cost: float | None, progressive: float | None = None) -> None:
             paused, model = time.perf_counter(), (trainer.settings, trainer.classes)
@@ -51,7 +49,6 @@ class Recorder:
             self._started += time.perf_counter() - paused
 
         recorded = len(self.history)
-        trainer.begin_pass(repeat=repeat)
         total = source.rows or source.estimated_rows
         with progress_bar(total, description=f"epoch {recorded + 1}", unit=" rows") as bar:
             for chunk in chunks:

@@ -9,12 +9,14 @@ import scipy  # loads scipy.special on first use
 
 from onepass_jax.core.errors import InputError, OnePassWarning
 from onepass_jax.core.files import PathLike, load_archive, save_archive
+from onepass_jax.core.tables import Table
 from onepass_jax.data.schema import Schema
 from onepass_jax.data.streams import passes_of
-from onepass_jax.linear import evaluation, files
+from onepass_jax.linear import evaluation, files, intervals
 from onepass_jax.linear.epochs import Epoch, Recorder
 from onepass_jax.linear.evaluation import Evaluation
 from onepass_jax.linear.inputs import as_matrix, column_names
+from onepass_jax.linear.intervals import Intervals
 from onepass_jax.linear.labels import loss_for
 from onepass_jax.linear.learner import Outcome, State, prefixed, section
 from onepass_jax.linear.losses import softmax
@@ -52,6 +54,7 @@ class LinearModel:
     examples: int
     history: list[Epoch]
     _schema: Schema | None = None  # if it was fitted to a file
+    _intervals: Intervals | None = None
 
     @property
     def schema(self) -> Schema:
@@ -101,6 +104,62 @@ class LinearModel:
         improving. For `"asgd"` it is that of the iterate, not of its average.
         """
         return self.history[0].progressive_loss
+
+    @property
+    def stderr(self) -> np.ndarray | None:
+        """The coefficients' standard errors, then the intercept's; None without intervals."""
+        return None if self._intervals is None else self._intervals.stderr
+
+    @property
+    def covariance(self) -> np.ndarray | None:
+        """H⁻¹GH⁻¹/n, in the order of `stderr`; None without intervals."""
+        return None if self._intervals is None else self._intervals.covariance
+
+    @property
+    def effective_examples(self) -> np.ndarray | None:
+        """For each entry of `stderr`, how many independent rows would make it as small.
+
+        Without `groups` that is the number of rows.
+        """
+        return None if self._intervals is None else self._intervals.effective_examples
+
+    def _inference(self) -> tuple[Intervals, np.ndarray]:
+        if self._intervals is None:
+            raise InputError('This model has no intervals. Fit it with intervals="plug-in".')
+        return self._intervals, np.r_[self.coef, [self.intercept] * self._settings.fit_intercept]
+
+    def conf_int(self, level: float = 0.95) -> np.ndarray:
+        """The bounds estimate ± z·stderr: a row for each coefficient, then one for the intercept.
+
+        Examples:
+            >>> from onepass_jax import fit
+            >>> x, noise = np.random.default_rng(0).normal(size=(2, 10_000))
+            >>> model = fit(x[:, None], 2 * x + noise, loss="squared", l2=0, intervals="plug-in")
+            >>> model.conf_int(0.95).round(2)
+            array([[ 1.96,  2.  ],
+                   [-0.02,  0.02]])
+        """
+        found, estimates = self._inference()
+        return found.bounds(estimates, level)
+
+    def summary(self, level: float = 0.95) -> Table:
+        """A table of the estimates with their standard errors, z tests and intervals."""
+        found, estimates = self._inference()
+        title = f"Plug-in intervals: {self.loss} loss, l2 = {self.l2:g}, {self.examples:,} rows"
+        if found.groups is not None:
+            title += f" in {found.groups:,} groups"
+        if self.schema.scale:
+            title += f", features scaled ({self.schema.scale})"
+        width, intercept = len(self.coef), self._settings.fit_intercept
+        names = intervals.parameter_names(self.feature_names, width, intercept)
+        return intervals.table(found, title, names, estimates, level)
+
+    def _warn(self) -> None:
+        for message in (
+            *self._outcome.warnings,
+            *(self._intervals.doubts if self._intervals else ()),
+        ):
+            warnings.warn(message, OnePassWarning, stacklevel=3)
 
     def __repr__(self) -> str:
         facts = f"loss={self.loss!r}, l2={self.l2:g}, rule={self.rule!r}, examples={self.examples}"
@@ -162,30 +221,31 @@ class LinearModel:
         """Go on learning, by one pass over more rows. If it fails, the model is as it was."""
         if self._state is None:
             raise InputError(
-                'This model cannot go on learning: it was fitted with method="batch", or saved '
-                "with resumable=False. Fit again on all the rows."
+                'This model cannot go on learning: it was fitted with method="batch" or groups, or '
+                "saved with resumable=False. Fit again on all the rows."
             )
-        recorder = Recorder(self.history, test=None, track_cost=False)
+        recorder = Recorder(list(self.history), test=None, track_cost=False)
         if files.is_file(X):
             stream = files.as_stream(X, y, sample_weight)
             source = files.training_source(stream, self._settings, self.classes, self.schema)
         else:
             source = as_source(X, y, sample_weight, feature_names=self.feature_names)
         trainer = Trainer.restore(self._settings, self.classes, self._state)
-        chunks = source.to_learn(trainer.turn)
-        self._outcome = recorder.run_pass(trainer, source, chunks, repeat=False)
-        if files.is_file(X) and source.schema is not None:
-            self._schema, self.feature_names = source.schema, source.schema.feature_names
+        trainer.begin_pass(repeat=False)
+        outcome = recorder.finish_pass(trainer, source, source.to_learn(trainer.turn))
+        schema = source.schema if files.is_file(X) else None
+        names = self.feature_names if schema is None else schema.feature_names
+        self._intervals, self._outcome = trainer.intervals_at(outcome.theta, names), outcome
+        self._schema, self.feature_names = schema or self._schema, names
         self._state, self.history = trainer.state(), recorder.history
         self.examples += trainer.pass_rows
-        for message in self._outcome.warnings:
-            warnings.warn(message, OnePassWarning, stacklevel=2)
+        self._warn()
         return self
 
     def save(self, path: PathLike, *, resumable: bool = True) -> None:
         """Write the model atomically, to a versioned archive with no pickle.
 
-        A resumable file has what `partial_fit` needs, which can include up to 2,000 training rows.
+        A resumable file has what `partial_fit` needs, which can include thousands of training rows.
         Pass `resumable=False` for a smaller file that holds none.
         """
         arrays = prefixed("state", self._state if resumable and self._state else {})
@@ -201,6 +261,9 @@ class LinearModel:
             "history": [epoch._asdict() for epoch in self.history],
             "schema": self._schema and vars(self._schema),
         }
+        if self._intervals is not None:
+            arrays["covariance"], arrays["effective_examples"], groups, doubts = self._intervals
+            metadata["intervals"] = {"groups": groups, "doubts": doubts}
         save_archive(path, kind=_KIND, version=_VERSION, metadata=metadata, arrays=arrays)
 
     @classmethod
@@ -214,6 +277,10 @@ class LinearModel:
             outputs = loss_for(settings.loss, classes).outputs
             if theta.shape[1:] != (outputs,) or not (theta.size and np.isfinite(theta).all()):
                 raise ValueError("its weights do not fit its classes")
+            found = None
+            if "intervals" in metadata:
+                matrices = arrays["covariance"], arrays["effective_examples"]
+                found = Intervals(*matrices, **metadata["intervals"])
             return cls(
                 settings,
                 Outcome(theta, metadata["rule"], eta0=metadata["eta0"]),
@@ -223,6 +290,7 @@ class LinearModel:
                 metadata["examples"],
                 [Epoch(**epoch) for epoch in metadata["history"]],
                 Schema(**metadata["schema"]) if metadata.get("schema") else None,
+                found,
             )
         except (KeyError, TypeError, ValueError) as error:
             raise InputError(f"{path} is damaged ({error}). Save the model again.") from error

@@ -10,7 +10,7 @@ from onepass_jax.core.losses import LOSSES
 SOLVERS = ("newton", "lbfgs", "conjugate-gradient", "gradient-descent")
 
 
-def _check_number(name: str, value: object, *, positive: bool = False) -> float:
+def check_number(name: str, value: object, *, positive: bool = False) -> float:
     if getattr(value, "shape", None) == ():  # a NumPy or JAX scalar
         value = value.item()  # type: ignore[attr-defined]
     if isinstance(value, numbers.Real) and not isinstance(value, bool):
@@ -38,27 +38,33 @@ class Settings:
     intercept_gain: float | None = None
     protocol: str | None = None
     solver: str | None = None
+    intervals: str | None = None
 
     def __post_init__(self) -> None:
         check_choice("loss", self.loss, LOSSES)
         check_choice("engine", self.engine, ("auto", "numba", "jax"))
-        self.l2 = _check_number("l2", self.l2)
+        self.l2 = check_number("l2", self.l2)
         self.seed = check_count("seed", self.seed, minimum=0)
         self.fit_intercept, self.shuffle = bool(self.fit_intercept), bool(self.shuffle)
         if self.eta0 is not None:
-            self.eta0 = _check_number("eta0", self.eta0, positive=True)
+            self.eta0 = check_number("eta0", self.eta0, positive=True)
             if self.eta0 * self.l2 >= 1:
                 raise InputError(
                     f"eta0 × l2 is {self.eta0 * self.l2:g}, but must be under 1, or a step would "
                     f"shrink the weights past zero. Choose eta0 below {1 / self.l2:g}."
                 )
         if self.power is not None:
-            self.power = _check_number("power", self.power)
+            self.power = check_number("power", self.power)
         if self.average_start is not None:
             self.average_start = check_count("average_start", self.average_start, minimum=0)
         if self.intercept_gain is not None:
-            self.intercept_gain = _check_number("intercept_gain", self.intercept_gain)
+            self.intercept_gain = check_number("intercept_gain", self.intercept_gain)
         if self.protocol is not None:
             check_choice("protocol", self.protocol, ("bottou",))
         if self.solver is not None:
             check_choice("solver", self.solver, SOLVERS)
+        if self.intervals not in (None, "plug-in"):
+            raise InputError(
+                f'intervals must be "plug-in" or None, but is {self.intervals!r}. Random scaling, '
+                "batch means and the bootstrap are in op.inference, for optax chains."
+            )

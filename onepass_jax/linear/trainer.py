@@ -8,8 +8,9 @@ import numpy as np
 
 from onepass_jax.core.errors import DivergenceError, InputError
 from onepass_jax.core.memory import require_memory
-from onepass_jax.linear import labels, rows
+from onepass_jax.linear import intervals, labels, rows
 from onepass_jax.linear.inputs import Chunk, check_finite
+from onepass_jax.linear.intervals import Intervals
 from onepass_jax.linear.kernels.shuffle import permutation
 from onepass_jax.linear.learner import (
     HEAD_ROWS,
@@ -22,6 +23,7 @@ from onepass_jax.linear.learner import (
 )
 from onepass_jax.linear.methods import learner_class
 from onepass_jax.linear.rows import Rows
+from onepass_jax.linear.sandwich import Sandwich
 from onepass_jax.linear.settings import Settings
 
 _HELD_ENTRIES = 2**21
@@ -43,6 +45,9 @@ class Trainer:
     chunks: int = 0  # in this pass
     pass_rows: int = 0
     width: int = 0
+    groups: np.ndarray | None = None  # each row's, if the rows are all in one chunk
+    sandwich: Sandwich | None = None
+    held: list[Rows] = dataclasses.field(default_factory=list)  # in place of the sandwich
 
     def begin_pass(self, *, repeat: bool) -> None:
         if repeat and self.head is not None:
@@ -50,6 +55,10 @@ class Trainer:
         if self.learner is not None:
             self.learner.begin_pass(repeat=repeat)
         self.chunks = self.pass_rows = 0
+        in_memory = self.groups is not None or learner_class(self.settings).holds_rows
+        if self.settings.intervals and not in_memory and (repeat or self.sandwich is None):
+            self.sandwich = Sandwich(self.settings)
+        self.held = []
 
     def _started(self, first: Rows) -> Learner:
         head = first.take(slice(HEAD_ROWS))
@@ -76,6 +85,29 @@ class Trainer:
         else:
             self.head = rows.concatenate([part])
 
+    def _learn_and_sum(self, part: Rows, last: bool) -> None:
+        if self.sandwich is None:
+            self.held += [part] if self.settings.intervals else []
+            return self._learn(part, last)
+        for piece in self.sandwich.pieces(part):
+            self._learn(piece, last)
+            self.sandwich.add(piece, self._estimate)
+
+    def _estimate(self) -> np.ndarray:
+        theta = self.learner and self.learner.current_theta()
+        assert theta is not None  # `check_supported` has seen to that
+        return theta
+
+    def intervals_at(self, theta: np.ndarray, names: list[str] | None) -> Intervals | None:
+        """After `end_pass`, the intervals around its θ, if they were asked for."""
+        if not self.settings.intervals:
+            return None
+        if self.sandwich is None:
+            sums = Sandwich.of_held_rows(self.settings, self.held, theta, self.groups)
+        else:
+            sums = self.sandwich.finished(theta)
+        return intervals.from_sums(sums, self.settings, names)
+
     @property
     def turn(self) -> int:
         """The number of the random order for this pass."""
@@ -93,6 +125,8 @@ class Trainer:
         width, outputs = chunk.X.shape[1], labels.loss_for(self.settings.loss, self.classes).outputs
         what = f"{outputs:,} × {width:,} weights"
         require_memory(24 * width * outputs, what, "Use fewer features or classes.")
+        if self.settings.intervals:
+            intervals.check_supported(self.settings, outputs, width)
         size, holds_rows = len(chunk.y), learner_class(self.settings).holds_rows
         if (
             holds_rows
@@ -107,7 +141,7 @@ class Trainer:
             parts = labels.rows_of(chunk, self.classes, self._order(size))
         try:
             for part in parts:
-                self._learn(part, last)
+                self._learn_and_sum(part, last)
                 self.pass_rows += part.size
                 if advance is not None:
                     advance(part.size)
@@ -128,7 +162,8 @@ class Trainer:
         """Plain arrays and numbers, valid between any two calls. They are not copied."""
         state = {name: getattr(self, name) for name in ("passes", "chunks", "pass_rows", "width")}
         if self.head is not None:
-            state |= prefixed("head", rows.to_arrays(self.head))
+            state |= prefixed("head", rows.to_arrays(self.head) | {"dense": not self.head.sparse})
+        state |= prefixed("sandwich", self.sandwich.state if self.sandwich else {})
         return state | prefixed("learner", self.learner.state if self.learner else {})
 
     @classmethod
@@ -142,6 +177,10 @@ class Trainer:
         trainer = cls(settings, classes, **counts)
         if head := section(state, "head"):
             trainer.head = rows.from_arrays(head)
+            if head.get("dense"):  # the kernels for the two forms round differently
+                trainer.head = trainer.head.with_matrix(trainer.head.X.toarray())
+        if sums := section(state, "sandwich"):
+            trainer.sandwich = Sandwich(settings, sums)
         if learned := section(state, "learner"):
             loss = labels.loss_for(settings.loss, classes)
             trainer.learner = learner_class(settings)(settings, loss, learned)

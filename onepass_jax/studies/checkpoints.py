@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from onepass_jax.core.errors import InputError
-from onepass_jax.core.files import load_archive, save_archive
+from onepass_jax.core.files import discard_drafts, load_archive, save_archive
 from onepass_jax.problems import Problem
 from onepass_jax.problems.population import flatten
 from onepass_jax.studies.lanes import Lane, Tile
@@ -60,6 +60,7 @@ class Checkpoint:
 
     def load(self, tile: Tile, lanes: Sequence[Lane], shapes: Sequence[Any]) -> list[Any]:
         """Each lane's progress, or None where it must start afresh."""
+        discard_drafts(self._path(tile))
         if not self._path(tile).exists():
             return [None] * len(lanes)
         metadata, arrays = self._read(self._path(tile))

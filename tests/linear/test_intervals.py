@@ -1,0 +1,191 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse
+import statsmodels.api as sm
+
+import onepass_jax as op
+
+FAMILIES = {
+    "log": sm.families.Binomial,
+    "squared": sm.families.Gaussian,
+    "poisson": sm.families.Poisson,
+}
+
+
+def fit(X, y=None, **options):
+    return op.fit(X, y, **{"l2": 0, "intervals": "plug-in"} | options)
+
+
+def reference(X, y, loss, **options):
+    model = sm.GLM(y > 0 if loss == "log" else y, np.c_[X, np.ones(len(y))], FAMILIES[loss]())
+    return model.fit(**{"cov_type": "HC0", "tol": 1e-12} | options)
+
+
+def misspecified(loss, rows=30_000, seed=0):
+    """Correlated, uncentred columns and a rare indicator, for which H⁻¹ is not the covariance."""
+    rng = np.random.default_rng(seed)
+    X = rng.normal(size=(rows, 3)) @ np.triu(np.ones((3, 3)))
+    X = np.c_[X, rng.random(rows) < 0.003]
+    z = X @ [0.4, -0.3, 0.1, 0.5] + X[:, 0] * rng.normal(size=rows) / 2
+    if loss == "log":
+        y = (z + X[:, 0] ** 2 / 2 > rng.logistic(size=rows)) * 1.0
+    else:
+        y = z + rng.normal(size=rows) / 4 if loss == "squared" else rng.poisson(np.exp(z))
+    return X * [1, 100, 0.01, 1] + [3, 0, 20, 0], y
+
+
+@pytest.mark.parametrize("loss", FAMILIES)
+def test_batch_equals_statsmodels_and_one_pass_is_close(loss):
+    X, y = misspecified(loss)
+    expected, batch = reference(X, y, loss), fit(X, y, loss=loss, method="batch")
+    np.testing.assert_allclose(batch.covariance, expected.cov_params(), rtol=1e-3)
+    gaps = (batch.conf_int(0.9) - expected.conf_int(0.1)) / expected.bse[:, None]
+    np.testing.assert_allclose(gaps, 0, atol=0.01)
+    one_pass = fit(X, y, loss=loss)
+    np.testing.assert_allclose(one_pass.stderr, expected.bse, rtol=0.05)
+    np.testing.assert_allclose(
+        (one_pass.conf_int().mean(1) - expected.params) / expected.bse, 0, atol=0.5
+    )
+    np.testing.assert_allclose(one_pass.effective_examples, len(y))
+
+
+@pytest.mark.parametrize("name", ["skin_nonskin", "skin_nonskin, unscaled", "diamonds, unscaled"])
+def test_one_pass_on_real_data_is_close_to_hc0(task, name):
+    data = task(name)
+    X, y = np.r_[data.X, data.X_test], np.r_[data.y, data.y_test]
+    expected, model = reference(X, y, data.loss), fit(X, y, loss=data.loss)
+    np.testing.assert_allclose(model.stderr, expected.bse, rtol=0.05)
+    assert (abs(model.conf_int().mean(1) - expected.params) < expected.bse / 2).all()
+
+
+@pytest.mark.parametrize("intercept", [True, False])
+def test_a_penalty_and_weights_enter_as_the_formula_says(intercept):
+    rng = np.random.default_rng(0)
+    X, w = rng.normal(1, 1, (3000, 2)), rng.exponential(size=3000)
+    y = X @ [2, -1] + X[:, 0] * rng.normal(size=3000)
+    model = fit(X, y, loss="squared", l2=0.5, sample_weight=w, fit_intercept=intercept)
+    A = np.c_[X, np.ones(3000)][:, : 2 + intercept]
+    penalty = np.diag([0.5, 0.5, 0][: 2 + intercept])
+    H = A.T * w @ A + w.sum() * penalty
+    theta = np.linalg.solve(H, A.T * w @ y)
+    errors = (A * (A @ theta - y)[:, None] + penalty @ theta) * w[:, None] @ np.linalg.inv(H)
+    np.testing.assert_allclose(model.covariance, errors.T @ errors, rtol=1e-4)
+    assert model.conf_int().shape == (2 + intercept, 2)
+
+
+def test_chunks_storage_and_saving_midway_change_nothing(tmp_path):
+    X, y = misspecified("log", rows=14_000)
+    X[:5000, 3] = 0
+    whole = fit(X, y, shuffle=False)
+    cuts = [(X[:700, :3], y[:700]), (scipy.sparse.csr_array(X[700:5000, :3]), y[700:5000])]
+    fit([*cuts, (X[5000:9000], y[5000:9000])], shuffle=False).save(tmp_path / "model")
+    parts = op.LinearModel.load(tmp_path / "model").partial_fit(X[9000:], y[9000:])
+    np.testing.assert_allclose(parts.conf_int(), whole.conf_int(), rtol=1e-5)
+
+
+def test_more_epochs_count_each_row_once():
+    X, y = misspecified("log", rows=10_000)
+    np.testing.assert_allclose(fit(X, y, epochs=3).stderr, reference(X, y, "log").bse, rtol=0.01)
+
+
+@pytest.mark.parametrize("loss", ["log", "squared"])
+def test_groups_give_the_cluster_covariance_of_statsmodels(loss):
+    rng = np.random.default_rng(0)
+    groups = rng.integers(200, size=9000)
+    X = np.c_[rng.normal(size=200)[groups], rng.normal(size=9000)]
+    y = X @ [0.5, 1] + rng.normal(size=200)[groups] + rng.normal(size=9000)
+    y = (y > 0) * 1.0 if loss == "log" else y
+    model = fit(X, y, loss=loss, groups=[f"user {group}" for group in groups])
+    expected = reference(X, y, loss, cov_type="cluster", cov_kwds={"groups": groups})
+    np.testing.assert_allclose(model.stderr, expected.bse, rtol=2e-3)
+    effective = 9000 * (reference(X, y, loss).bse / expected.bse) ** 2
+    np.testing.assert_allclose(model.effective_examples, effective, rtol=4e-3)
+    assert "in 200 groups" in model.summary()
+
+
+def test_collinear_columns_are_named_and_the_others_keep_their_widths():
+    X, y = misspecified("squared", rows=9000)
+    frame = pd.DataFrame(X, columns=list("abcd")).assign(twice=2 * X[:, 1], unused=0.0)
+    with pytest.warns(op.OnePassWarning, match="infinite intervals: b, twice, unused\\."):
+        model = fit(frame, y, loss="squared")
+    assert np.isinf(model.stderr).tolist() == [False, True, False, False, True, True, False]
+    expected = reference(X, y, "squared").bse
+    np.testing.assert_allclose(model.stderr[[0, 2, 3, 6]], expected[[0, 2, 3, 4]], rtol=0.05)
+    assert "b, twice, unused" in model.summary()
+    with pytest.warns(op.OnePassWarning, match="l2 alone.*: b, twice\\."):
+        fit(frame.drop(columns="unused"), y, loss="squared", l2=0.1)
+
+
+@pytest.mark.parametrize("column", [lambda x: np.full(len(x), 0.1), lambda x: 1.0 - (x > 3)])
+def test_columns_that_add_up_to_the_intercept_are_named(column):
+    X, y = misspecified("squared", rows=5000)
+    with pytest.warns(op.OnePassWarning, match="infinite intervals: (x0, )?x1, intercept"):
+        fit(np.c_[X[:, 0] > 3, column(X[:, 0])], y, loss="squared")
+
+
+def test_doubtful_intervals_bring_a_warning():
+    X, y = misspecified("squared")
+    with pytest.warns(op.OnePassWarning, match="rows are few"):
+        fit(X[:15, :3], y[:15], loss="squared")
+    with pytest.warns(op.OnePassWarning, match="under 10 rows.*: x1\\."):
+        fit(np.c_[X[:, 0], np.arange(len(y)) < 3], y, loss="squared")
+    with pytest.warns(op.OnePassWarning, match="5 groups are few"):
+        fit(X, y, loss="squared", groups=np.arange(len(y)) % 5)
+    with pytest.warns(op.OnePassWarning, match="moved far"):
+        fit(X[np.argsort(y)], np.sort(y), loss="squared", shuffle=False)
+    with pytest.warns(op.OnePassWarning, match="from the optimum"):
+        fit(X[:, :1], y, loss="squared", method="asgd", eta0=1e-3)
+    with pytest.warns(op.OnePassWarning, match="Did you mean 0.95"):
+        fit(X, y, loss="squared").conf_int(0.05)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"loss": "hinge"}, "curvature"),
+        ({"method": "sgd"}, "plain SGD"),
+        ({"y": np.arange(60) % 3}, "3 classes"),
+        ({"X": np.eye(60, 1024)}, "at most 1,023 features"),
+        ({"intervals": "bootstrap"}, "op.inference"),
+        ({"intervals": None, "groups": np.arange(60)}, "groups is for"),
+        ({"groups": np.arange(59)}, "each of the 60 rows"),
+    ],
+)
+def test_what_theory_does_not_cover_is_refused(options, message):
+    with pytest.raises(op.InputError, match=message):
+        fit(**{"X": np.eye(60, 2), "y": np.arange(60) % 2} | options)
+
+
+def test_a_model_without_intervals_says_how_to_get_them():
+    model = fit(np.eye(3), [1, 2, 3], loss="squared", intervals=None)
+    assert model.stderr is None
+    with pytest.raises(op.InputError, match='intervals="plug-in"'):
+        model.summary()
+
+
+def test_the_command_prints_them_for_a_streamed_file(onepass, tmp_path):
+    X, y = misspecified("squared", rows=20_000)
+    pd.DataFrame(X, columns=["a", "<b>", "c", "d"]).assign(y=y).to_csv(tmp_path / "t", index=False)
+    command = ["fit", tmp_path / "t", "--loss", "squared", "--l2", 0, "--intervals"]
+    report = onepass(*command, "--memory", 0.3, "--level", 0.9, "--json").stdout
+    rows, expected = json.loads(report)["intervals"], reference(X, y, "squared")
+    assert [row["name"] for row in rows] == ["a", "<b>", "c", "d", "intercept"]
+    widths = [row["upper"] - row["lower"] for row in rows]
+    np.testing.assert_allclose(widths, np.diff(expected.conf_int(0.1))[:, 0], rtol=0.05)
+    text = onepass(*command, "--model", tmp_path / "model").stdout
+    summary = op.LinearModel.load(tmp_path / "model").summary()
+    assert summary in text
+    assert "&lt;b&gt;" in summary._repr_html_()
+
+
+def test_format_version_1_keeps_its_intervals_and_goes_on():
+    x = np.arange(80.0)
+    X, y = np.c_[np.sin(x)], np.cos(3 * x) + np.sin(x)
+    model = op.LinearModel.load(Path(__file__).with_name("intervals_model_v1.npz"))
+    np.testing.assert_allclose(model.stderr, reference(X[:40], y[:40], "squared").bse, rtol=1e-4)
+    model.partial_fit(X[40:], y[40:])
+    np.testing.assert_allclose(model.stderr, reference(X, y, "squared").bse, rtol=1e-4)
