@@ -1,6 +1,7 @@
 """The CRF on CoNLL-2000: its speed beside python-crfsuite, and the accuracy of each method.
 
 Usage: python -m experiments.benchmarks.crf [speed] [jax] [held-out] [one-pass] [epochs] [batch]
+The default is the first two, which measure speed.
 """
 
 import json
@@ -107,5 +108,7 @@ PARTS = {
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - set(PARTS):
         raise SystemExit(f"Unknown part {unknown}.\n{__doc__}")
-    for part in sys.argv[1:] or PARTS:
+    if not sys.argv[1:]:
+        report(figure for part in (speed, jax) for figure in part())
+    for part in sys.argv[1:]:
         PARTS[part]()

@@ -70,7 +70,7 @@ class Passes:
             self.schema.scale = options.scale
         self._survey: Survey | None = None
         self._begun: tuple[collections.deque[_Piece], Iterator[_Piece]] | None = None
-        self._warned = False
+        self._warned = self.has_grown = False
 
     def survey(self, *, limit: float | None = None) -> Survey:
         """Read up to `limit` bytes, by default `memory` for training, and settle the schema.
@@ -177,7 +177,9 @@ class Passes:
     def _joined(self, pieces: Sequence[_Piece]) -> Block:
         block = join([piece.block for piece in pieces])
         if self._grows:
+            features = self.schema.features
             self.schema.grow([block], self.name)
+            self.has_grown |= self.schema.features > features
         return block
 
     def _finish(self, tally: Tally) -> None:

@@ -133,6 +133,8 @@ def passes_of(
     If it `grows`, a copy of it takes in new features. `changes` then apply to the options.
     """
     if schema is None:
+        if grows and stream._passes.has_grown and stream._passes.repeatable:
+            del stream._passes  # so that a second fit meets the same chunks as the first
         return stream._passes
     options = dataclasses.replace(stream._options, **changes)
     schema = copy.deepcopy(schema) if grows else schema

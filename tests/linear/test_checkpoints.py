@@ -73,10 +73,11 @@ def test_resuming_after_any_chunk_gives_the_uninterrupted_model(sample, limping,
 
 def test_a_file_whose_categories_grow_resumes(limping, tmp_path):
     rng = np.random.default_rng(0)
-    lines = (f"{rng.normal():.3f},k{row // 300},{rng.integers(2)}\n" for row in range(3000))
+    lines = (f"{rng.normal():.3f},k{row // 200},{rng.integers(2)}\n" for row in range(1500))
     (tmp_path / "table.csv").write_text("x,kind,label\n" + "".join(lines))
-    stream, options = op.data.Stream(tmp_path / "table.csv", memory=0.05), {"epochs": 2}
+    stream, options = op.data.Stream(tmp_path / "table.csv", memory=0.1), {"method": "asgd"}
     expected = op.fit(stream, shuffle=False, **options)
+    assert expected.feature_names[-1] == "kind=k7"
     assert_same(limping(stream, shuffle=False, **options)[0], expected)
 
 
