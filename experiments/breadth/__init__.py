@@ -1,0 +1,1 @@
+"""Breadth against accuracy: the third part of "Large-Scale Machine Learning Revisited"."""

@@ -1,0 +1,1 @@
+"""Staged training and transfer: the last part of "Large-Scale Machine Learning Revisited"."""
