@@ -3,7 +3,7 @@
 import functools
 import re
 import zipfile
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse
@@ -72,6 +72,19 @@ def tagging_features(*, context: bool = True, columns: int | None = None) -> sci
     )
     X.sum_duplicates()
     return X
+
+
+def fit_tagger(X: scipy.sparse.csr_array, rows: np.ndarray, **options: Any) -> op.LinearModel:
+    """One pass of averaged SGD on the softmax loss, over these tokens."""
+    tags = masc().tags
+    return op.fit(X[rows], tags[rows], method="asgd", l2=1e-6, classes=np.unique(tags), **options)
+
+
+def by_word(
+    model: op.LinearModel, X: scipy.sparse.csr_array, rows: np.ndarray
+) -> op.groups.GroupScores:
+    """The accuracy on each word among these tokens."""
+    return op.groups.scores(model.predict(X[rows]) == masc().tags[rows], masc().words[rows])
 
 
 def split(groups: np.ndarray, seed: int, test_share: float = 0.2) -> tuple[np.ndarray, np.ndarray]:

@@ -66,14 +66,16 @@ def windows(values: np.ndarray, width: int) -> np.ndarray:
     return np.column_stack([np.roll(values, width // 2 - i) for i in range(width)])
 
 
-def window_network(key: jax.Array, words: int, width: int, *widths: int) -> dict[str, Any]:
+def window_network(
+    rng: np.random.Generator, words: int, width: int, *widths: int
+) -> dict[str, Any]:
     """A table with a vector of `widths[0]` numbers for each word, and layers on `width` of them."""
-    table_key, layers_key = jax.random.split(key)
     return {
-        "table": 0.1 * jax.random.normal(table_key, (words, widths[0])),
-        "layers": layers(layers_key, width * widths[0], *widths[1:]),
+        "table": 0.1 * rng.standard_normal((words, widths[0]), np.float32),
+        "layers": layers(rng, width * widths[0], *widths[1:]),
     }
 
 
+@jax.jit
 def read_windows(network: dict[str, Any], words: Any) -> jax.Array:
     return forward(network["layers"], network["table"][words].reshape(*words.shape[:-1], -1))

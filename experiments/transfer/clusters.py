@@ -23,18 +23,19 @@ def squared_distances(centres: Any, x: Any) -> jax.Array:
     return jnp.sum((x[:, None] - centres) ** 2, axis=-1)
 
 
-def k_means_loss(centres: Any, _: jax.Array, x: Any) -> jax.Array:
+@jax.jit
+def k_means_loss(centres: Any, x: Any) -> jax.Array:
     return squared_distances(centres, x).min(1).mean() / 2
 
 
-def clusters(x: np.ndarray, test: np.ndarray, key: jax.Array) -> np.ndarray:
+def clusters(x: np.ndarray, test: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """The test rows' clusters, by the best of five runs of k-means with ten centres."""
-    found = []
-    for start_key, draws_key in jax.random.split(key, (5, 2)):
-        start = x[np.asarray(jax.random.randint(start_key, (10,), 0, len(x)))]
-        found.append(train(k_means_loss, TX, start, (x,), draws_key, steps=500, batch=64))
-    best = min(found, key=lambda centres: k_means_loss(centres, key, x))
-    return np.argmin(squared_distances(best, test), 1)
+    found = [
+        train(k_means_loss, TX, rng.choice(x, 10, replace=False), x, seed=seed, steps=500, batch=64)
+        for seed in rng.integers(2**31, size=5)
+    ]
+    best = min(found, key=lambda centres: float(k_means_loss(centres, x)))
+    return np.asarray(squared_distances(best, test)).argmin(1)
 
 
 def run(quick: bool) -> Report:
@@ -43,14 +44,14 @@ def run(quick: bool) -> Report:
     plain = principal_components(pixels, DIMENSION)
     found = collections.defaultdict(lambda: np.zeros((seeds, len(stretches))))
     for seed in range(seeds):
-        rng, keys = np.random.default_rng(seed), jax.random.split(jax.random.key(seed))
+        rng = np.random.default_rng(seed)
         rows, test = (rng.permutation(part)[:size] for part in split(writers, seed))
         rotation = np.linalg.qr(rng.normal(size=(DIMENSION, DIMENSION)))[0]
-        original = clusters(plain[rows], plain[test], keys[0])
+        original = clusters(plain[rows], plain[test], rng)
         for column, stretch in enumerate(stretches):
             x = plain @ (rotation * np.geomspace(1, 1 / stretch, DIMENSION))
             # Other starts than the original's: a stretch of 1 shows what those alone change.
-            new = clusters(x[rows], x[test], keys[1])
+            new = clusters(x[rows], x[test], rng)
             model = op.fit(x[rows], digits[rows], l2=0, method="batch")
             found["the original clusters"][seed, column] = adjusted_rand_score(original, new)
             found["the digits"][seed, column] = adjusted_rand_score(digits[test], new)

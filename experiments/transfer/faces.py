@@ -31,7 +31,7 @@ def embed(params: Any, faces: Any) -> jax.Array:
     return faces + forward(params["layers"], 4 * faces)
 
 
-def same_person_loss(params: Any, _: jax.Array, faces: Any, people: Any) -> jax.Array:
+def same_person_loss(params: Any, faces: Any, people: Any) -> jax.Array:
     """Over all pairs in the batch, with equal weight for the two answers."""
     codes = embed(params, faces)
     norms = jnp.sum(codes**2, axis=1)
@@ -54,20 +54,21 @@ def run(quick: bool) -> Report:
     faces = olivetti()
     accuracy = collections.defaultdict(lambda: np.zeros((seeds, len(sizes))))
     for seed in range(seeds):
-        rng, (start_key, key) = np.random.default_rng(seed), jax.random.split(jax.random.key(seed))
+        rng = np.random.default_rng(seed)
         new, known = np.split(rng.permutation(faces), [10])
-        hidden, output = layers(start_key, 256, 64, 256)
+        hidden, output = layers(rng, 256, 64, 256)
         # With a last layer of zeros, the codes start as the pixels.
-        start = {"layers": [hidden, optax.tree.zeros_like(output)], "threshold": jnp.ones(())}
+        start = {
+            "layers": [hidden, jax.tree.map(np.zeros_like, output)],
+            "threshold": np.float32(1),
+        }
         accuracy["pixels"][seed] = one_shot_accuracy(new)
         for column, size in enumerate(sizes):
-            people = np.arange(300) // 10
-            noisy = np.where(rng.random(300) < 0.1, rng.integers(size, size=300), people)
+            images, people = known[:size].reshape(10 * size, -1), np.arange(10 * size) // 10
+            noisy = np.where(rng.random(len(people)) < 0.1, rng.permutation(people), people)
             for name, labels in ("same person?", people), ("10% of the faces misfiled", noisy):
-                data = known.reshape(300, -1), labels
-                params = train(
-                    same_person_loss, TX, start, data, key, steps=steps, batch=48, rows=10 * size
-                )
+                options = {"seed": seed, "steps": steps, "batch": 48}
+                params = train(same_person_loss, TX, start, images, labels, **options)
                 accuracy[name][seed, column] = one_shot_accuracy(embed(params, new))
 
     figure, (ax,) = panels(1)

@@ -22,12 +22,12 @@ def unary_scores(params: Any, tags: Any) -> jax.Array:
     return params["unary"][tags].sum(-2)
 
 
-def crf_loss(params: Any, _: jax.Array, tags: Any, labels: Any) -> jax.Array:
+def crf_loss(params: Any, tags: Any, labels: Any) -> jax.Array:
     unary = unary_scores(params, tags)
     return -op.crf.log_likelihood(unary, params["transitions"], labels).mean() / RUN_LENGTH
 
 
-def local_loss(params: Any, _: jax.Array, tags: Any, labels: Any) -> jax.Array:
+def local_loss(params: Any, tags: Any, labels: Any) -> jax.Array:
     scores = unary_scores(params, tags[:, 1:]) + params["transitions"][labels[:, :-1]]
     return log_loss(scores, labels[:, 1:])
 
@@ -50,14 +50,14 @@ def run(quick: bool) -> Report:
     seeds, steps, look_ahead = (3, 150, [0, 2]) if quick else (5, 1000, [0, 1, 2])
     task, f1 = conll(), collections.defaultdict(lambda: np.zeros((seeds, len(look_ahead))))
     count, labels = task.parts_of_speech, len(task.chunk_names)
-    start = {"unary": jnp.zeros((4 * count, labels)), "transitions": jnp.zeros((labels, labels))}
+    start = {"unary": np.zeros((4 * count, labels)), "transitions": np.zeros((labels, labels))}
     runs = np.arange(len(task.train.chunks) // RUN_LENGTH * RUN_LENGTH).reshape(-1, RUN_LENGTH)
     for column, ahead in enumerate(look_ahead):
         inputs, test = (features(t.parts_of_speech, count, ahead) for t in (task.train, task.test))
         data = inputs[runs], task.train.chunks[runs]
         for seed in range(seeds):
             for name, loss in ("CRF", crf_loss), ("locally normalised", local_loss):
-                params = train(loss, TX, start, data, jax.random.key(seed), steps=steps, batch=16)
+                params = train(loss, TX, start, *data, seed=seed, steps=steps, batch=16)
                 f1[name][seed, column] = task.f1(best_path(params, test, loss is local_loss))
 
     figure, (ax,) = panels(1)

@@ -1,4 +1,7 @@
-"""Small networks as nested lists of arrays, and one loop that trains them with any transform."""
+"""Small networks as nested lists of arrays, and one loop that trains them with any transform.
+
+NumPy makes the random draws, as JAX's would take longer to compile than these networks to train.
+"""
 
 import functools
 import itertools
@@ -6,24 +9,27 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 import optax
 
 import onepass_jax as op
 
-Layers = list[dict[str, jax.Array]]
-# For tables of words, where a rare word needs a larger gain than a frequent one.
-AVERAGED_ADAM = op.averaged(optax.adam(0.01), decay=3)
+Layers = list[dict[str, Any]]
+Loss = Callable[..., jax.Array]
+# Averaged Adam suits tables of words, where a rare word needs a larger gain than a frequent one.
+ADAM = op.averaged(optax.adam(0.01), decay=3)
+_CHUNK = 50  # steps in one compiled call
 
 
-def layers(key: jax.Array, *widths: int) -> Layers:
+def layers(rng: np.random.Generator, *widths: int) -> Layers:
     return [
-        {"w": jax.random.normal(jax.random.fold_in(key, i), (m, n)) / m**0.5, "b": jnp.zeros(n)}
-        for i, (m, n) in enumerate(itertools.pairwise(widths))
+        {"w": rng.standard_normal((m, n), np.float32) / m**0.5, "b": np.zeros(n, np.float32)}
+        for m, n in itertools.pairwise(widths)
     ]
 
 
-def forward(network: Layers, x: jax.Array) -> jax.Array:
+@jax.jit
+def forward(network: Layers, x: Any) -> jax.Array:
     """The last layer's scores, with a ReLU after each of the others."""
     for layer in network[:-1]:
         x = jax.nn.relu(x @ layer["w"] + layer["b"])
@@ -34,29 +40,40 @@ def log_loss(scores: jax.Array, labels: jax.Array) -> jax.Array:
     return optax.softmax_cross_entropy_with_integer_labels(scores, labels).mean()
 
 
-@functools.partial(jax.jit, static_argnames=("loss", "tx", "batch"))
 def train(
-    loss: Callable[..., jax.Array],
+    loss: Loss,
     tx: optax.GradientTransformation,
     params: Any,
-    data: tuple[Any, ...],
-    key: jax.Array,
-    *,
+    *data: np.ndarray,
+    seed: int,
     steps: int,
     batch: int,
-    rows: int | None = None,
+    corrupt: Callable[[np.random.Generator, np.ndarray], np.ndarray] | None = None,
 ) -> Any:
-    """The averaged parameters, after steps on batches drawn from the first `rows` of `data`.
+    """The averaged parameters after about `steps` steps on `loss(params, *rows of data)`.
 
-    The loss is `loss(params, key, *batch)`, with a new key at each step for any noise it needs.
+    With `corrupt`, the loss also gets a freshly corrupted copy of its first array.
     """
+    rng, carry = np.random.default_rng([seed, 1]), (params, _start(tx, params))
+    for _ in range(round(steps / _CHUNK)):
+        rows = rng.integers(len(data[0]), size=(_CHUNK, batch))
+        batches = [array[rows] for array in data]
+        if corrupt:
+            batches.append(corrupt(rng, batches[0]))
+        carry = jax.block_until_ready(_steps(loss, tx, carry, batches))
+    return jax.device_get(op.averaged_params(carry[1]))
 
-    def step(t: jax.Array, carry: tuple[Any, Any]) -> tuple[Any, Any]:
+
+@functools.partial(jax.jit, static_argnums=0)
+def _start(tx: optax.GradientTransformation, params: Any) -> Any:
+    return tx.init(params)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _steps(loss: Loss, tx: optax.GradientTransformation, carry: Any, batches: Any) -> Any:
+    def step(carry: Any, batch: Any) -> tuple[Any, None]:
         params, state = carry
-        rows_key, noise_key = jax.random.split(jax.random.fold_in(key, t))
-        drawn = jax.random.randint(rows_key, (batch,), 0, len(data[0]) if rows is None else rows)
-        gradient = jax.grad(loss)(params, noise_key, *(array[drawn] for array in data))
-        updates, state = tx.update(gradient, state, params)
-        return optax.apply_updates(params, updates), state
+        updates, state = tx.update(jax.grad(loss)(params, *batch), state, params)
+        return (optax.apply_updates(params, updates), state), None
 
-    return op.averaged_params(jax.lax.fori_loop(0, steps, step, (params, tx.init(params)))[1])
+    return jax.lax.scan(step, carry, batches)[0]

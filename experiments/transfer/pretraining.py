@@ -17,24 +17,28 @@ WIDTHS = 196, 128, 128
 TX = op.asgd(op.gains.annealed(0.2, convexity=0.01, power=0.75), decay=3)
 
 
-def denoising_loss(network: Layers, key: jax.Array, x: Any) -> jax.Array:
-    """Rebuild the input from a copy with 30% of it erased, relative to the input's size."""
-    rebuilt = forward(network, x * jax.random.bernoulli(key, 0.7, x.shape) / 0.7)
+def erased(rng: np.random.Generator, x: np.ndarray) -> np.ndarray:
+    return x * (rng.random(x.shape, np.float32) > 0.3) / 0.7
+
+
+def denoising_loss(params: Any, x: Any, corrupted: Any) -> jax.Array:
+    """Rebuild the input through the layer's own weights, transposed."""
+    layer, bias = params
+    rebuilt = forward([layer, {"w": layer["w"].T, "b": bias}], corrupted)
     return jnp.mean((rebuilt - x) ** 2) / jnp.mean(x**2)
 
 
-def digit_loss(network: Layers, _: jax.Array, x: Any, digits: Any) -> jax.Array:
+def digit_loss(network: Layers, x: Any, digits: Any) -> jax.Array:
     return log_loss(forward(network, x), digits)
 
 
-def pretrained(blank: Layers, x: Any, key: jax.Array, steps: int) -> Layers:
+def pretrained(blank: Layers, x: np.ndarray, **options: int) -> Layers:
     """Each hidden layer in turn learns to denoise the outputs of the one below."""
     network = []
-    for layer, layer_key in zip(blank[:-1], jax.random.split(key, len(blank) - 1), strict=True):
-        decoder_key, draws_key = jax.random.split(layer_key)
-        both = [layer, *layers(decoder_key, *layer["w"].shape[::-1])]
-        network.append(train(denoising_loss, TX, both, (x,), draws_key, steps=steps, batch=32)[0])
-        x = jax.nn.relu(forward(network[-1:], x))
+    for layer in blank[:-1]:
+        start = layer, x.mean(0)
+        network.append(train(denoising_loss, TX, start, x, corrupt=erased, **options)[0])
+        x = np.maximum(forward(network[-1:], x), 0)
     return [*network, blank[-1]]
 
 
@@ -43,20 +47,15 @@ def run(quick: bool) -> Report:
     pixels, digits, writers = mnist()
     errors = collections.defaultdict(lambda: np.zeros((seeds, len(sizes))))
     for seed in range(seeds):
-        start_key, unsupervised_key, key = jax.random.split(jax.random.key(seed), 3)
-        rows, test = split(writers, seed)
-        rows, test = np.random.default_rng(seed).permutation(rows)[:40_000], test[:10_000]
-        blank, data = layers(start_key, *WIDTHS, 10), (pixels[rows], digits[rows])
-        starts = {
-            "random start": blank,
-            "pre-trained": pretrained(blank, data[0], unsupervised_key, steps),
-        }
-        for name, start in starts.items():
+        rng, (rows, test) = np.random.default_rng(seed), split(writers, seed)
+        rows, test = rng.permutation(rows)[:40_000], test[:10_000]
+        blank, options = layers(rng, *WIDTHS, 10), {"seed": seed, "batch": 32}
+        tuned = pretrained(blank, pixels[rows], steps=steps, **options)
+        for name, start in ("random start", blank), ("pre-trained", tuned):
             for column, size in enumerate(sizes):
-                network = train(
-                    digit_loss, TX, start, data, key, steps=steps // 4, batch=32, rows=size
-                )
-                wrong = np.argmax(forward(network, pixels[test]), 1) != digits[test]
+                data = pixels[rows[:size]], digits[rows[:size]]
+                network = train(digit_loss, TX, start, *data, steps=steps // 4, **options)
+                wrong = np.asarray(forward(network, pixels[test])).argmax(1) != digits[test]
                 errors[name][seed, column] = 100 * wrong.mean()
 
     figure, (ax,) = panels(1)

@@ -1,6 +1,7 @@
 """Words to parts of speech to chunks: two networks trained independently, in turn, or together."""
 
 import collections
+import functools
 from typing import Any
 
 import jax
@@ -9,7 +10,7 @@ import numpy as np
 from experiments.breadth.evidence import dots, exceeds
 from experiments.report import Report, main, panels
 from experiments.transfer.chunking import conll, read_windows, window_network, windows
-from experiments.transfer.networks import AVERAGED_ADAM, Layers, forward, layers, log_loss, train
+from experiments.transfer.networks import ADAM, Layers, forward, layers, log_loss, train
 
 
 @jax.jit
@@ -23,16 +24,16 @@ def chunk_scores(chunker: Layers, tags: Any) -> jax.Array:
     return forward(chunker, tags.reshape(len(tags), -1))
 
 
-def tagger_loss(tagger: Any, _: jax.Array, words: Any, tags: Any) -> jax.Array:
+def tagger_loss(tagger: Any, words: Any, tags: Any) -> jax.Array:
     return log_loss(read_windows(tagger, words), tags)
 
 
-def chunker_loss(chunker: Layers, _: jax.Array, tags: Any, chunks: Any) -> jax.Array:
+def chunker_loss(chunker: Layers, tags: Any, chunks: Any) -> jax.Array:
     return log_loss(chunk_scores(chunker, tags), chunks)
 
 
-def global_loss(both: Any, key: jax.Array, words: Any, chunks: Any) -> jax.Array:
-    return chunker_loss(both[1], key, tag_probabilities(both[0], words), chunks)
+def global_loss(both: Any, words: Any, chunks: Any) -> jax.Array:
+    return chunker_loss(both[1], tag_probabilities(both[0], words), chunks)
 
 
 def run(quick: bool) -> Report:
@@ -43,27 +44,26 @@ def run(quick: bool) -> Report:
     tags, chunks = task.train.parts_of_speech, task.train.chunks
 
     for seed in range(seeds):
-        tagger_key, chunker_key, key = jax.random.split(jax.random.key(seed), 3)
-
-        def fit(loss: Any, start: Any, *data: Any, rounds: int, key: jax.Array = key) -> Any:
-            return train(loss, AVERAGED_ADAM, start, data, key, steps=rounds * steps, batch=128)
-
-        # Each stage has its own text, so the second sees the errors that the first makes on new text.
-        offset = np.random.default_rng(seed).integers(len(tags))
+        rng = np.random.default_rng(seed)
+        fit = functools.partial(train, seed=seed, batch=128)
+        # Each stage has its own text, so the second sees the first's errors on new text.
+        offset = rng.integers(len(tags))
         first, second = (offset + np.arange(2 * size).reshape(2, size)) % len(tags)
-        blank_tagger = window_network(tagger_key, len(task.vocabulary) + 1, 3, 16, len(one_hot))
-        blank = layers(chunker_key, 5 * len(one_hot), 64, len(task.chunk_names))
-        tagger = fit(tagger_loss, blank_tagger, words[first, 2], tags[first], rounds=1)
-        outputs = tag_probabilities(tagger, words[second])
+        blank_tagger = window_network(rng, len(task.vocabulary) + 1, 3, 16, len(one_hot))
+        blank = layers(rng, 5 * len(one_hot), 64, len(task.chunk_names))
+        tagger = fit(tagger_loss, ADAM, blank_tagger, words[first, 2], tags[first], steps=steps)
+        outputs = np.asarray(tag_probabilities(tagger, words[second]))
         true_tags = one_hot[windows(tags, 5)[second]]
-        # Every chunker takes two rounds of steps in all.
-        independent = fit(chunker_loss, blank, true_tags, chunks[second], rounds=2)
-        sequential = fit(chunker_loss, blank, outputs, chunks[second], rounds=2)
-        halfway = tagger, fit(chunker_loss, blank, outputs, chunks[second], rounds=1)
-        tuned = fit(global_loss, halfway, words[second], chunks[second], rounds=1)
-        scratch = fit(global_loss, (blank_tagger, blank), words[second], chunks[second], rounds=2)
+        # Every chunker takes as many steps in all.
+        independent = fit(chunker_loss, ADAM, blank, true_tags, chunks[second], steps=2 * steps)
+        sequential = fit(chunker_loss, ADAM, blank, outputs, chunks[second], steps=2 * steps)
+        halfway = tagger, fit(chunker_loss, ADAM, blank, outputs, chunks[second], steps=steps)
+        tuned = fit(global_loss, ADAM, halfway, words[second], chunks[second], steps=steps)
+        scratch = fit(
+            global_loss, ADAM, (blank_tagger, blank), words[second], chunks[second], steps=2 * steps
+        )
 
-        guesses = tag_probabilities(tagger, test_words)
+        guesses = np.asarray(tag_probabilities(tagger, test_words))
         for name, chunker, inputs in [
             ("independent, passing tags", independent, one_hot[np.argmax(guesses, -1)]),
             ("independent", independent, guesses),
@@ -71,7 +71,7 @@ def run(quick: bool) -> Report:
             ("sequential, then global", tuned[1], tag_probabilities(tuned[0], test_words)),
             ("global from scratch", scratch[1], tag_probabilities(scratch[0], test_words)),
         ]:
-            f1[name].append(task.f1(np.argmax(chunk_scores(chunker, inputs), -1)))
+            f1[name].append(task.f1(np.asarray(chunk_scores(chunker, inputs)).argmax(1)))
 
     figure, (ax,) = panels(1)
     figure.set_size_inches(6, 2.6)

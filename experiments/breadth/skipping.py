@@ -1,0 +1,80 @@
+"""One pass over MASC that skips what it knows: breadth against the number of updates."""
+
+import collections
+from typing import Any
+
+import numpy as np
+
+from experiments.breadth.evidence import exceeds
+from experiments.breadth.sets import by_word, fit_tagger, masc, split, tagging_features
+from experiments.report import Report, main, mean_and_error, panels
+
+FIRST = 4000  # tokens that every strategy learns in full
+# From the probability that the model gives the true tag, to whether to learn the token.
+FILTERS = {
+    "every token": None,
+    "skip the known": lambda p: p < 0.9,
+    "near the boundary": lambda p: (p > 0.05) & (p < 0.9),
+    "easy first": None,
+}
+
+
+def learning_curve(X: Any, blocks: list[np.ndarray], test: np.ndarray, keep: Any) -> np.ndarray:
+    """The updates so far, the breadth and the accuracy, after each block but the first."""
+    tags, model, updates, curve = masc().tags, fit_tagger(X, blocks[0]), len(blocks[0]), []
+    for block in blocks[1:]:
+        if keep:
+            columns = np.searchsorted(model.classes, tags[block])
+            block = block[keep(model.predict_proba(X[block])[np.arange(len(block)), columns])]
+        model, updates = model.partial_fit(X[block], tags[block]), updates + len(block)
+        scores = by_word(model, X, test)
+        curve.append((updates, 100 * scores.breadth(0.95), 100 * scores.average))
+    return np.transpose(curve)
+
+
+def updates_to_reach(level: float, curve: np.ndarray) -> float:
+    """By interpolation. A curve that never gets there gives infinity."""
+    updates, breadth = curve[0], np.maximum.accumulate(curve[1])
+    return float(np.exp(np.interp(level, breadth, np.log(updates), right=np.inf)))
+
+
+def run(quick: bool) -> Report:
+    seeds, size, count = (3, 60_000, 7) if quick else (5, 460_000, 15)
+    text, X = masc(), tagging_features(columns=2**13 if quick else 2**15)
+    edges, found = np.geomspace(FIRST, size, count).astype(int)[:-1], collections.defaultdict(list)
+    for seed in range(seeds):
+        rng, (train, test) = np.random.default_rng(seed), split(text.lines, seed)
+        train, test = rng.permutation(train[:size]), test[: size // 4]
+        # A frequent word is an easy one, and its tokens tend to come earlier.
+        difficulty = rng.random(size) / np.sqrt(np.bincount(text.words[train])[text.words[train]])
+        for name, keep in FILTERS.items():
+            order = train[np.argsort(difficulty)] if name == "easy first" else train
+            found[name].append(learning_curve(X, np.split(order, edges), test, keep))
+
+    figure, axes = panels(2)
+    for name, runs in found.items():
+        mean, error = mean_and_error(runs)
+        for row, ax in enumerate(axes, 1):
+            ax.errorbar(mean[0], mean[row], error[row], label=name)
+    axes[0].set(xscale="log", xlabel="updates", ylabel="words tagged correctly 95% of the time (%)")
+    axes[1].set(xscale="log", xlabel="updates", ylabel="test tokens tagged correctly (%)")
+    axes[0].legend(fontsize=8)
+    # The target is the breadth that plain training has after half of the tokens.
+    levels = [np.interp(size / 2, curve[0], curve[1]) for curve in found["every token"]]
+    needed = {name: list(map(updates_to_reach, levels, runs)) for name, runs in found.items()}
+    plain, *others = needed
+    claims = {
+        name: exceeds(
+            f"Plain training needs more updates for the same breadth than this: {name}.",
+            needed[plain],
+            needed[name],
+            "updates",
+            digits=0,
+        )
+        for name in others
+    }
+    return Report(figure, claims, {"curves": found, "levels": levels, "updates_needed": needed})
+
+
+if __name__ == "__main__":
+    main(run, __file__)
