@@ -124,7 +124,8 @@ def lbfgs(
 
 def _newton_direction(hessian: Any, gradient: np.ndarray, accuracy: float) -> np.ndarray:
     if isinstance(hessian, scipy.sparse.linalg.LinearOperator):
-        return -scipy.sparse.linalg.cg(hessian, gradient, rtol=accuracy, maxiter=250)[0]
+        options = {"rtol": accuracy, "maxiter": 250, "M": getattr(hessian, "preconditioner", None)}
+        return -scipy.sparse.linalg.cg(hessian, gradient, **options)[0]
     matrix = np.asarray(hessian, np.float64)
     size = np.sqrt(np.abs(np.diag(matrix)))
     size[size == 0] = 1.0
@@ -150,7 +151,8 @@ def newton(
     """Newton's method, w ← w − ηH⁻¹∇C, with η = 1 unless backtracking shortens it.
 
     `hessian(w)` returns a matrix, which is factored and may be singular, or a SciPy
-    `LinearOperator`, which is inverted by truncated conjugate gradient. The run stops when a step
+    `LinearOperator`, which is inverted by truncated conjugate gradient (with its attribute
+    `preconditioner`, if it has one, as an approximate inverse). The run stops when a step
     promises less than `tolerance` times the cost. Other arguments: see `lbfgs`.
 
     Examples:

@@ -1,5 +1,6 @@
 """The cost λ/2·‖w‖² + weighted mean loss over rows in memory, in the form batch solvers take."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -60,6 +61,30 @@ class Objective:
             product = self.scale * products.add_gradient(rows, bent, self.penalty * move)
             return product.ravel() + 1e-10 * vector  # the intercept may have no curvature
 
-        return scipy.sparse.linalg.LinearOperator(
-            (len(params), len(params)), matvec=times, dtype=np.float64
-        )
+        shape, operator = (len(params), len(params)), scipy.sparse.linalg.LinearOperator
+        hessian = operator(shape, matvec=times, dtype=np.float64)
+        inverse = self._rough_inverse(rows, curvature)
+        hessian.preconditioner = operator(shape, matvec=inverse, dtype=np.float64)
+        return hessian
+
+    def _rough_inverse(self, rows: Rows, curvature: np.ndarray) -> Callable[..., np.ndarray]:
+        """Of the Hessian, as if the columns were uncorrelated once their means are taken off."""
+        h = rows.weights[:, None] * curvature
+        if self.loss.softmax:  # alike for all classes, which leaves their common move alone
+            h = (h * (1 - curvature)).mean(1, keepdims=True)
+        free, total = self.scale > 0, h.sum(0) + 1e-10
+        sums = products.add_gradient(rows, h, np.zeros((len(free), h.shape[1])))[1:]
+        means, squares = sums / total * free[0], products.column_squares(rows, h)
+        # Rare columns of text are collinear, so their curvature is more like λ than the diagonal.
+        spread = np.maximum(squares - means * sums, 1e-12 * squares) + 10 * self.penalty[1:]
+        diagonal = np.vstack([total, np.where(spread > 0, spread, 1)])
+        unscale = free / np.where(free, self.scale, 1)
+
+        def times(vector: np.ndarray) -> np.ndarray:
+            move = unscale * vector.reshape(len(free), -1)
+            move[1:] -= means * move[0]
+            move /= diagonal
+            move[0] -= (means * move[1:]).sum(0)
+            return (unscale * move).ravel()
+
+        return times

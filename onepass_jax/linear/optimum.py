@@ -44,7 +44,8 @@ class Optimum(Learner):
             offsets = products.far_offsets(rows)
         if offsets.any():
             rows = rows.with_matrix(rows.dense(rows.width) - offsets)
-        squares = products.column_squares(rows) / rows.size
+        with np.errstate(over="ignore"):
+            squares = products.column_squares(rows, np.full((rows.size, 1), 1 / rows.size))[:, 0]
         if not np.isfinite(squares).all():
             raise DivergenceError("The squares of a column overflow. Rescale it.")
         if solver == "newton":  # the others are left as the textbooks have them

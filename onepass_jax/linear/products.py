@@ -38,15 +38,13 @@ def add_gradient(rows: Rows, slopes: np.ndarray, out: np.ndarray) -> np.ndarray:
     return out
 
 
-def column_squares(rows: Rows) -> np.ndarray:
-    """The sum of squares of each column."""
-    total = np.zeros(rows.width)
-    for _, tile in rows.tiles():
-        X = tile.matrix()
-        if rows.sparse:
-            np.add.at(total, X.indices, X.data**2)
-        else:
-            total += np.einsum("ij,ij->j", X, X)
+def column_squares(rows: Rows, weights: np.ndarray) -> np.ndarray:
+    """(X²)' @ weights, where the square is of each entry."""
+    total = np.zeros((rows.width, weights.shape[1]))
+    if rows.sparse:
+        kernels.add_squares(*csr_arrays(rows.X), rows.order, read_only(weights), total)
+    for where, tile in () if rows.sparse else rows.tiles():
+        total += np.square(tile.matrix()).T @ weights[where]
     return total
 
 
@@ -85,5 +83,7 @@ def far_offsets(rows: Rows) -> np.ndarray:
     Such a column is all but collinear with the intercept until its mean is taken off.
     """
     ones = np.ones((rows.size, 1))
+    if rows.sparse and not rows.X.has_canonical_format:
+        rows = rows.with_matrix(rows.matrix())
     mean = add_gradient(rows, ones, np.zeros((1 + rows.width, 1)))[1:, 0] / rows.size
-    return np.where(mean**2 > 0.9995 * column_squares(rows) / rows.size, mean, 0.0)
+    return np.where(mean**2 > 0.9995 * column_squares(rows, ones)[:, 0] / rows.size, mean, 0.0)

@@ -66,6 +66,15 @@ def add_transposed(values: Any, indices: Any, starts: Any, order: Any, G: Any, o
                 out[j, k] += x * G[i, k]
 
 
+@lean_kernel
+def add_squares(values: Any, indices: Any, starts: Any, order: Any, G: Any, out: Any) -> None:
+    """out += (X[order]²)' @ G. Duplicate entries are squared apart."""
+    for i, row in enumerate(order):
+        for p in range(starts[row], starts[row + 1]):
+            for k in range(G.shape[1]):
+                out[indices[p], k] += np.float64(values[p]) ** 2 * G[i, k]
+
+
 @helper
 def add_half_outer(values: Any, indices: Any, first: int, last: int, h: float, out: Any) -> None:
     """out += A, where A + A' = h·xx' for the row x stored from `first` to `last`."""
