@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from onepass_jax.linear.losses import Loss, log_softmax
+from onepass_jax.linear.hardness import folded_curvature, hardness, reach
+from onepass_jax.linear.losses import Loss
 
 SKETCH = 7  # random draws from the covariance, which stand in for it when rows are scored
 KEEP, PACE = 1000, 4
@@ -57,6 +58,7 @@ class Summary(NamedTuple):
     rows: Any
     mass: Any  # the sum of the rows' weights
     solved_mass: Any  # the value of `mass` at the last solve
+    spread: Any  # Σ weight²/Σ weight over the rows held then: uneven weights add variance
     due: Any  # the value of `rows` at the next solve
 
 
@@ -77,40 +79,19 @@ def blank(theta: Any) -> Summary:
         rows=count(0),
         mass=number(0),
         solved_mass=number(0),
+        spread=number(1),
         due=count(32),
     )
-
-
-def hardness(loss: Loss, z: Any, y: Any, draws: Any) -> Any:
-    """How far each row's loss is from quadratic within z ± e, where e² is 3 × the variance of z.
-
-    It is e·(|g(z + e) − g − he| + |g(z − e) − g + he|), for slope g and curvature h.
-    """
-    xp = z.__array_namespace__()
-    e = xp.sqrt(3 * xp.einsum("...s,...s->...", draws, draws))
-    if loss.name == "poisson":
-        e = xp.minimum(e, 30)
-    if loss.softmax:  # each class against the rest, where the label changes no difference
-        log_p = xp.minimum(log_softmax(z), -1e-7)
-        odds = (log_p - xp.log(-xp.expm1(log_p)))[..., None]
-        return _misfit(Loss("log"), odds, xp.ones_like(z), e[..., None]).sum(-1)
-    return _misfit(loss, z, y, e)
-
-
-def _misfit(loss: Loss, z: Any, y: Any, e: Any) -> Any:
-    slope, bend = loss.slope(z, y), loss.curvature(z, y) * e
-    misfit = abs(loss.slope(z + e, y) - slope - bend) + abs(loss.slope(z - e, y) - slope + bend)
-    rounding = 64 * np.finfo(z.dtype).eps * (abs(slope) + bend)
-    return (e * misfit * (misfit > rounding)).sum(-1)
 
 
 def fold(summary: Summary, loss: Loss, rows: Held) -> Summary:
     """Add the rows' second-order expansions at θ to the quadratic."""
     (X, y, weights), z = rows, rows.X @ summary.theta
+    curvature = folded_curvature(loss, z, y, reach(X, summary.sketch))
     return summary._replace(
         value=summary.value + weights @ loss.value(z, y),
         gradient=summary.gradient + X.T @ (weights[:, None] * loss.slope(z, y)),
-        hessian=summary.hessian + loss.hessian(X, weights, loss.curvature(z, y)),
+        hessian=summary.hessian + loss.hessian(X, weights, curvature),
     )
 
 
@@ -239,20 +220,21 @@ def solve(summary: Summary, held: Held, rule: Rule) -> tuple[Summary, Held]:
         total = summary.value + weights @ rule.loss.value(X @ summary.theta, y)
         ridge = ridge * xp.clip(10 * total / summary.mass, 1e-4, 1)
     penalty = xp.maximum(rule.l2 * summary.mass, ridge[:, None])
+    spread = share @ weights
     width = 0.5 * xp.sqrt(xp.minimum(1, varying / summary.rows))  # about the error of a score
-    summary = summary._replace(width=width.astype(X.dtype), solved_mass=summary.mass)
+    summary = summary._replace(width=width.astype(X.dtype), solved_mass=summary.mass, spread=spread)
     summary, lower = minimise(summary, held, rule, penalty, _TOLERANCE)
 
-    loss, sketch = rule.loss.smoothed(summary.width), sketch_of(lower, rule)
-    draws = (X @ sketch.reshape(len(sketch), -1)).reshape(len(X), *sketch.shape[1:])
-    scores = xp.where(weights > 0, weights * hardness(loss, X @ summary.theta, y, draws), -1)
+    summary = summary._replace(sketch=sketch_of(lower, rule) * xp.sqrt(spread))
+    loss, e = rule.loss.smoothed(summary.width), reach(X, summary.sketch)
+    scores = xp.where(weights > 0, weights * hardness(loss, X @ summary.theta, y, e), -1)
     order = xp.argsort(-scores, stable=True)
     kept, rest = order[: rule.keep], order[rule.keep :]
     summary = fold(summary, loss, Held(X[rest], y[rest], weights[rest]))
     # The margin keeps rounding from deciding the fate of a copy of the row that set the threshold.
     threshold = 1.001 * xp.max(scores[rest], initial=-1) if rule.keep else summary.threshold
     gap = xp.maximum(xp.minimum(summary.rows, max(rule.keep, 32)), summary.rows // rule.pace)
-    summary = summary._replace(sketch=sketch, threshold=threshold, due=summary.rows + gap)
+    summary = summary._replace(threshold=threshold, due=summary.rows + gap)
     return summary, Held(X[kept], y[kept], weights[kept])
 
 

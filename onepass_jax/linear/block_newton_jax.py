@@ -14,6 +14,7 @@ from onepass_jax.core.errors import InputError, check_count
 from onepass_jax.core.losses import scalar_loss
 from onepass_jax.linear import block_newton
 from onepass_jax.linear.block_newton import Backend, Held, Rule, Summary
+from onepass_jax.linear.hardness import hardness, reach
 from onepass_jax.linear.losses import Loss
 from onepass_jax.transforms.averaging import find_states
 
@@ -41,8 +42,8 @@ def update(rule: Rule, state: Buffered, x: Any, y: Any, weight: Any) -> tuple[Bu
     """Hold or fold one row, and solve if that is due. Also returns the row's loss before."""
     summary, held, filled = state
     loss = rule.loss.smoothed(summary.width)
-    z, draws = loss.capped((x[:, None] * summary.theta).sum(0)), jnp.tensordot(x, summary.sketch, 1)
-    hard = ~(weight * block_newton.hardness(loss, z, y, draws) <= summary.threshold)
+    z, e = loss.capped((x[:, None] * summary.theta).sum(0)), reach(x, summary.sketch)
+    hard = ~(weight * hardness(loss, z, y, e) <= summary.threshold)
     row = Held(x, y, weight)
     held = jax.tree.map(lambda places, part: places.at[filled].set(part * hard), held, row)
     summary = block_newton.fold(summary, loss, jax.tree.map(lambda part: (part * ~hard)[None], row))

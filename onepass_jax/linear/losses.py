@@ -32,7 +32,8 @@ class Loss(NamedTuple):
         """Scores whose loss cannot overflow."""
         return z.__array_namespace__().minimum(z, POISSON_CAP) if self.name == "poisson" else z
 
-    def _targets(self, z: Any, y: Any) -> Any:
+    def targets(self, z: Any, y: Any) -> Any:
+        """The target of each score in z."""
         xp = z.__array_namespace__()
         y = xp.asarray(y, dtype=z.dtype)[..., None]
         if self.outputs == 1:
@@ -40,7 +41,7 @@ class Loss(NamedTuple):
         return 2 * (y == xp.arange(self.outputs, dtype=z.dtype)).astype(z.dtype) - 1
 
     def _derivative(self, order: int, z: Any, y: Any) -> Any:
-        y = self._targets(z, y)
+        y = self.targets(z, y)
         loss = LOSSES[self.name if self.width is None else "log"]
         function = (loss.value, loss.slope, loss.curvature)[order]
         if self.width is None:
@@ -49,12 +50,12 @@ class Loss(NamedTuple):
 
     def value(self, z: Any, y: Any) -> Any:
         if self.softmax:
-            return -(log_softmax(z) * (self._targets(z, y) > 0)).sum(-1)
+            return -(log_softmax(z) * (self.targets(z, y) > 0)).sum(-1)
         return self._derivative(0, z, y).sum(-1)
 
     def slope(self, z: Any, y: Any) -> Any:
         if self.softmax:
-            return softmax(z) - (self._targets(z, y) > 0)
+            return softmax(z) - (self.targets(z, y) > 0)
         return self._derivative(1, z, y)
 
     def curvature(self, z: Any, y: Any) -> Any:

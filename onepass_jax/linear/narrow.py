@@ -94,13 +94,10 @@ class Narrow:
         state["hessian"] = padded(padded(state["hessian"], size), size, axis=1)
         state["X"] = padded(state["X"], 1 + width, axis=1)
         state["offsets"] = padded(state["offsets"], width)
-        rule, unseen = self.rule, np.zeros(1 + width)
-        prior = block_newton.factor(
-            np.zeros((size, size)), rule.l2 * state["solved_mass"], rule, unseen
-        )
-        state["sketch"] = np.concatenate(
-            [state["sketch"], block_newton.sketch_of(prior, rule)[old:]]
-        )
+        rule, penalty = self.rule, self.rule.l2 * state["solved_mass"]
+        prior = block_newton.factor(np.zeros((size, size)), penalty, rule, np.zeros(1 + width))
+        added = block_newton.sketch_of(prior, rule)[old:] * np.sqrt(state["spread"])
+        state["sketch"] = np.concatenate([state["sketch"], added])
 
     def centred(self, rows: Rows) -> Rows:
         """The rows at this rule's width, less its offsets. Pass a tile, as this may copy."""

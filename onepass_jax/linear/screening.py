@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onepass_jax.linear import block_newton, products
+from onepass_jax.linear import hardness, products
 from onepass_jax.linear.block_newton import SKETCH, Summary
 from onepass_jax.linear.kernels import simd
 from onepass_jax.linear.kernels.losses import NAMES
@@ -82,7 +82,8 @@ def sparse(rows: Rows, summary: Summary, loss: Loss, room: int) -> Gain:
 def several_outputs(rows: Rows, summary: Summary, loss: Loss, room: int) -> Gain:
     smooth, both = loss.smoothed(summary.width), products.scores(rows, _probes(summary))
     z, draws = both[:, : loss.outputs], both[:, loss.outputs :].reshape(rows.size, -1, SKETCH)
-    scores = rows.weights * block_newton.hardness(smooth, z, rows.y, draws)
+    e = hardness.reach_of_draws(draws)
+    scores = rows.weights * hardness.hardness(smooth, z, rows.y, e)
     hard = np.flatnonzero(~(scores <= summary.threshold))[:room]
     used = hard[-1] + 1 if len(hard) == room else rows.size
     rows, z = rows.take(slice(used)), z[:used]
@@ -91,5 +92,5 @@ def several_outputs(rows: Rows, summary: Summary, loss: Loss, room: int) -> Gain
     easy.weights[hard] = 0
     slopes = easy.weights[:, None] * smooth.slope(z, easy.y)
     gradient = products.add_gradient(easy, slopes, np.zeros(summary.theta.shape))
-    hessian = products.hessian(easy, smooth, smooth.curvature(z, easy.y))
+    hessian = products.hessian(easy, smooth, hardness.folded_curvature(smooth, z, easy.y, e[:used]))
     return Gain(used, hard, losses, easy.weights @ smooth.value(z, easy.y), gradient, hessian)

@@ -13,7 +13,15 @@ import numpy as np
 from onepass_jax.linear.block_newton import SKETCH
 from onepass_jax.linear.kernels import simd
 from onepass_jax.linear.kernels.compiler import helper, is_finite, lean_kernel, prefetch_range
-from onepass_jax.linear.kernels.losses import HINGE, LOG, POISSON, SQUARED, derivatives, scalar_loss
+from onepass_jax.linear.kernels.losses import (
+    HINGE,
+    LOG,
+    POISSON,
+    SMOOTH_HINGE,
+    SQUARED,
+    derivatives,
+    scalar_loss,
+)
 from onepass_jax.linear.kernels.products import add_half_outer, prefetch_rows
 from onepass_jax.linear.losses import POISSON_CAP
 
@@ -29,6 +37,8 @@ class Screen(NamedTuple):
 
 @helper
 def _hardness(screen: Screen, z: float, y: float, e: float, g: float, h: float) -> float:
+    if screen.loss == HINGE:
+        return e * (e / (e + abs(z - y) + screen.width)) ** 2
     e = min(e, 30.0) if screen.loss == POISSON else e
     misfit = abs(derivatives(screen.loss, screen.width, z + e, y)[0] - g - h * e)
     misfit += abs(derivatives(screen.loss, screen.width, z - e, y)[0] - g + h * e)
@@ -51,6 +61,8 @@ def _assess(
         return True, 0.0, 0.0
     if loss == HINGE:
         value = width * scalar_loss(LOG, (z - y) / width, y)[0]
+    if loss in (HINGE, SMOOTH_HINGE):
+        h = max(h, 2 * abs(g) * e / (e + abs(z - y) + (width if loss == HINGE else 1.0)) ** 2)
     sums[1] += weight * value
     return False, weight * g, weight * h
 
