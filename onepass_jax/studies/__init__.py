@@ -1,7 +1,7 @@
 """Many runs at once: methods with their predictions, the engine, verdicts and results."""
 
 from onepass_jax.studies.decomposition import Decomposition, decompose_error
-from onepass_jax.studies.method import Method, Sweep, sweep
+from onepass_jax.studies.method import Method, sweep
 from onepass_jax.studies.records import MethodResult
 from onepass_jax.studies.result import StudyResult
 from onepass_jax.studies.study import study
@@ -11,7 +11,6 @@ __all__ = [
     "Method",
     "MethodResult",
     "StudyResult",
-    "Sweep",
     "decompose_error",
     "study",
     "sweep",

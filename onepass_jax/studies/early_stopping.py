@@ -1,0 +1,156 @@
+"""A training set, and where a solver stands when it first reaches each of some costs on it."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.flatten_util import ravel_pytree
+
+from onepass_jax import batch
+from onepass_jax.core.errors import InputError
+from onepass_jax.problems import Problem
+from onepass_jax.problems.optimum import Cost, minimise
+from onepass_jax.problems.population import flatten
+from onepass_jax.theory.precision import call_in_float64
+from onepass_jax.transforms.averaging import estimate_of
+
+SOLVERS = ("gradient-descent", "conjugate-gradient", "lbfgs", "newton")
+_STEPS_AT_ONCE = 1024
+
+Visit = Callable[[np.ndarray, float, int], None]  # the parameters, their cost, the gradients so far
+
+
+class Sample(NamedTuple):
+    """Examples on a leading axis. Their mean loss is a float64 function of the flat parameters."""
+
+    problem: Problem
+    rows: Any
+    size: int
+
+    @classmethod
+    def draw(cls, problem: Problem, key: jax.Array, size: int) -> "Sample":
+        return cls(problem, jax.tree.map(np.asarray, _draw(problem.sample_block, key, size)), size)
+
+    def first(self, size: int) -> "Sample":
+        return Sample(self.problem, jax.tree.map(lambda leaf: leaf[:size], self.rows), int(size))
+
+    def value_and_grad(self, flat: np.ndarray) -> tuple[float, np.ndarray]:
+        both = call_in_float64(_value_and_grad, flat, *self._arguments())
+        return float(both[0]), both[1:]
+
+    def value(self, flat: np.ndarray) -> float:
+        return self.value_and_grad(flat)[0]
+
+    def hessian(self, flat: np.ndarray) -> np.ndarray:
+        return call_in_float64(_hessian, flat, *self._arguments())
+
+    def optimum(self) -> np.ndarray:
+        cost = Cost(self.value, lambda flat: self.value_and_grad(flat)[1], self.hessian)
+        try:
+            return minimise(cost, flatten(self.problem.optimum))
+        except InputError as error:
+            raise InputError(
+                f"A set of {self.size:,} examples has no optimum: use more. {error}"
+            ) from error
+
+    def _arguments(self) -> tuple[Any, Any, Any]:
+        return self.problem.loss, self.problem.init, self.rows
+
+
+class Stop(NamedTuple):
+    params: np.ndarray
+    gradients: float
+
+
+class _Finished(Exception):
+    pass
+
+
+def stops(solver: Any, train: Sample, costs: np.ndarray, passes: int, key: jax.Array) -> list[Stop]:
+    """The first iterate at or under each cost; or the last of all, with infinite `gradients`."""
+    start = flatten(train.problem.init)
+    found = [Stop(start, math.inf)] * len(costs)
+
+    def visit(params: np.ndarray, cost: float, gradients: int) -> None:
+        for i, target in enumerate(costs):
+            if math.isinf(found[i].gradients):
+                found[i] = Stop(params.copy(), gradients if cost <= target else math.inf)
+        if cost <= costs.min() or gradients >= passes * train.size or not math.isfinite(cost):
+            raise _Finished
+
+    with contextlib.suppress(_Finished):
+        visit(start, train.value(start), 0)
+        if isinstance(solver, str):
+            _run_batch_solver(solver, train, start, passes, visit)
+        else:
+            _run_transform(solver, train, key, visit)
+    return found
+
+
+def _run_batch_solver(
+    name: str, train: Sample, start: np.ndarray, passes: int, visit: Visit
+) -> None:
+    def report(params: np.ndarray, iteration: batch.Iteration) -> None:
+        # The latest gradient has not been used yet.
+        visit(params, iteration.cost, (iteration.evaluations - 1) * train.size)
+
+    solve = getattr(batch, name.replace("-", "_"))
+    if name == "newton":
+        solve = functools.partial(solve, hessian=train.hessian)
+    solve(train.value_and_grad, start, max_iterations=passes, tolerance=0, callback=report)
+
+
+def _run_transform(tx: Any, train: Sample, key: jax.Array, visit: Visit) -> None:
+    params, rows = jax.tree.map(jnp.asarray, (train.problem.init, train.rows))
+    carry, done = (params, tx.init(params)), 0
+    while True:
+        goal = done + max(1, done // 10)
+        while done < goal:
+            count = min(goal - done, _STEPS_AT_ONCE)
+            carry = _steps(tx, train.problem.loss, carry, rows, key, done % 2**31, count)
+            done += count
+        flat = flatten(estimate_of(carry[1], carry[0]))
+        visit(flat, train.value(flat), done)
+
+
+@functools.partial(jax.jit, static_argnames="tx")
+def _steps(tx: Any, loss: Any, carry: Any, rows: Any, key: jax.Array, done: Any, count: Any) -> Any:
+    size = len(jax.tree.leaves(rows)[0])
+    order = jax.random.randint(jax.random.fold_in(key, done), (_STEPS_AT_ONCE,), 0, size)
+
+    def step(index: jax.Array, carry: Any) -> Any:
+        params, state = carry
+        example = jax.tree.map(lambda leaf: leaf[order[index]], rows)
+
+        def value_fn(w: Any) -> jax.Array:
+            return loss(w, example)
+
+        updates, state = optax.with_extra_args_support(tx).update(
+            jax.grad(value_fn)(params), state, params, value_fn=value_fn
+        )
+        return optax.apply_updates(params, updates), state
+
+    return jax.lax.fori_loop(0, count, step, carry)
+
+
+@functools.partial(jax.jit, static_argnames="size")
+def _draw(sample_block: Any, key: jax.Array, size: int) -> Any:
+    return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0), sample_block(key, (size,)))
+
+
+def _mean_loss(flat: jax.Array, loss: Any, like: Any, rows: Any) -> jax.Array:
+    return jnp.mean(jax.vmap(loss, in_axes=(None, 0))(ravel_pytree(like)[1](flat), rows))
+
+
+def _value_and_grad(*arguments: Any) -> jax.Array:
+    return jnp.hstack(jax.value_and_grad(_mean_loss)(*arguments))
+
+
+def _hessian(*arguments: Any) -> jax.Array:
+    return jax.hessian(_mean_loss)(*arguments)
