@@ -1,0 +1,1 @@
+"""The experiments of Léon Bottou's two talks. docs/experiments.md shows their results."""
