@@ -12,7 +12,12 @@ __all__ = ["GroupScores", "scores"]
 
 
 class GroupScores(NamedTuple):
-    """What `scores` returns: the sorted ids, each group's number of rows, and its mean score."""
+    """What `scores` returns: the sorted ids, each group's number of rows, and its mean score.
+
+    Examples:
+        >>> scores([1, 1, 0, 1], ["a", "a", "b", "b"]).breadth()
+        0.5
+    """
 
     ids: np.ndarray
     sizes: np.ndarray

@@ -14,7 +14,13 @@ _PATIENCE = 5  # iterations over which progress is judged, as a single one can b
 
 
 class Iteration(NamedTuple):
-    """A point on the curve of cost against time. Time spent in the callback is left out."""
+    """A point on the curve of cost against time. Time spent in the callback is left out.
+
+    Examples:
+        >>> from onepass_jax.batch import lbfgs
+        >>> lbfgs(lambda w: (w @ w, 2 * w), [3.0]).history[0].cost
+        9.0
+    """
 
     cost: float
     seconds: float
@@ -22,7 +28,13 @@ class Iteration(NamedTuple):
 
 
 class Solution(NamedTuple):
-    """The last iterate, its cost, and a `history` whose first entry is the starting point."""
+    """The last iterate, its cost, and a `history` whose first entry is the starting point.
+
+    Examples:
+        >>> from onepass_jax.batch import lbfgs
+        >>> lbfgs(lambda w: (w @ w, 2 * w), [3.0]).converged
+        True
+    """
 
     params: np.ndarray
     cost: float

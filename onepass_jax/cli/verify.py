@@ -34,9 +34,9 @@ def verify(
     target: Annotated[
         str | None, typer.Option(metavar="COLUMN", help="The column to predict.")
     ] = None,
-    standardize: Annotated[
-        bool | None,
-        typer.Option(help="Give each column mean 0 and variance 1.  [default: unless sparse]"),
+    scale: Annotated[
+        str | None,
+        typer.Option(help="standard (each column) or none.  [default: standard, unless sparse]"),
     ] = None,
     runs: Annotated[int | None, typer.Option(help="[default: enough for a verdict]")] = None,
     steps: Annotated[int | None, typer.Option(help="[default: from theory, by method]")] = None,
@@ -62,8 +62,8 @@ def verify(
     With no options, study a Gaussian regression and the RAND health data. The exit status is 0
     only if every verdict is a pass.
     """
-    if data is None and (loss, l2, target, standardize) != (None,) * 4:
-        raise InputError("--loss, --l2, --target and --standardize describe a file. Add --data.")
+    if data is None and (loss, l2, target, scale) != (None,) * 4:
+        raise InputError("--loss, --l2, --target and --scale describe a file. Add --data.")
     if data is not None and problem:
         raise InputError("Give --problem or --data, not both.")
     names = [check_choice("problem", name, _PROBLEMS) for name in problem or _DEFAULT_PROBLEMS]
@@ -80,7 +80,7 @@ def verify(
     if data is None:
         problems = dict(_named_problems(names))
     else:
-        problems = {"data": _file_problem(data, loss, l2 or 0.0, target, standardize)}
+        problems = {"data": _file_problem(data, loss, l2 or 0.0, target, scale)}
     reports = jax.process_index() == 0
     if reports:
         out.mkdir(parents=True, exist_ok=True)  # before the work, so that a bad folder costs none
@@ -157,7 +157,7 @@ def _named_problems(names: list[str]) -> Iterator[tuple[str, "Problem"]]:
 
 
 def _file_problem(
-    path: Path, loss: str | None, l2: float, target: str | None, standardize: bool | None
+    path: Path, loss: str | None, l2: float, target: str | None, scale: str | None
 ) -> "Problem":
     import numpy as np
 
@@ -165,10 +165,11 @@ def _file_problem(
 
     x, y = data.read(path, target=target)
     loss = loss or ("log" if len(np.unique(y)) == 2 else "squared")
-    standardize = isinstance(x, np.ndarray) if standardize is None else standardize
-    name = f"{path.name}{', standardised' * standardize}, {loss} loss"
+    scale = scale or ("standard" if isinstance(x, np.ndarray) else "none")
+    scale = None if check_choice("scale", scale, ("standard", "none")) == "none" else scale
+    name = f"{path.name}{', standardised' if scale else ''}, {loss} loss"
     try:
-        return problems.from_data((x, y), loss=loss, l2=l2, standardize=standardize, name=name)
+        return problems.from_data((x, y), loss=loss, l2=l2, scale=scale, name=name)
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
 

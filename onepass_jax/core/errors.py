@@ -5,15 +5,35 @@ from collections.abc import Collection
 
 
 class InputError(ValueError):
-    """An argument, an array or a file cannot be used. The message names the cause and a remedy."""
+    """An argument, an array or a file cannot be used. The message names the cause and a remedy.
+
+    Examples:
+        >>> from onepass_jax import fit
+        >>> fit([[0], [1]], [0, 1], l2=-1)
+        Traceback (most recent call last):
+        onepass_jax.core.errors.InputError: l2 must be a finite number of at least 0, but is -1.
+    """
 
 
 class DivergenceError(ArithmeticError):
-    """Training or a solver left the finite numbers, or did not settle. The message has a remedy."""
+    """Training or a solver left the finite numbers, or did not settle. The message has a remedy.
+
+    Examples:
+        >>> from onepass_jax import fit
+        >>> fit([[1e200], [1.0]], [0, 1])  # doctest: +IGNORE_EXCEPTION_DETAIL
+        Traceback (most recent call last):
+        DivergenceError: X or y has values so large that their squares overflow. Rescale them.
+    """
 
 
 class OnePassWarning(UserWarning):
-    """The result stands, but there is a reason to doubt it or a way to better it."""
+    """The result stands, but there is a reason to doubt it or a way to better it.
+
+    Examples:
+        >>> import warnings
+        >>> with warnings.catch_warnings(action="error", category=OnePassWarning):
+        ...     pass  # in here, a doubtful result raises
+    """
 
 
 def check_count(name: str, value: object, *, minimum: int = 1) -> int:

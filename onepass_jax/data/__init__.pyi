@@ -1,7 +1,6 @@
 from .datasets import available as available
 from .datasets import fetch as fetch
 from .datasets import load as load
-from .schema import Schema as Schema
 from .streams import Dataset as Dataset
 from .streams import Stream as Stream
 from .streams import read as read

@@ -24,6 +24,12 @@ class Dataset:
         X: A NumPy array, or a SciPy CSR array for LIBSVM and for tables with many categories.
         y: Floats, or strings for text labels.
         schema: What reads a test file the same way: `read(test_path, schema=train.schema)`.
+
+    Examples:
+        >>> from onepass_jax.data import load
+        >>> X, y = load("randhie")
+        >>> X.shape
+        (20190, 9)
     """
 
     X: Any

@@ -43,7 +43,13 @@ class Step(NamedTuple):
 
 
 class Interval(NamedTuple):
-    """The ends of two-sided intervals."""
+    """The ends of two-sided intervals.
+
+    Examples:
+        >>> lower, upper = Interval(9.8, 10.2)  # as `conf_int` returns it
+        >>> lower < 10 < upper
+        True
+    """
 
     lower: Any
     upper: Any

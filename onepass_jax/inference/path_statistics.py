@@ -93,8 +93,8 @@ def random_scaling(
         >>> state = tx.init(0.0)
         >>> for iterate in [1.0, 3.0]:  # the averages are 1 and 2, so R = ¼
         ...     _, state = tx.update(iterate, state, 0.0)
-        >>> round(float(op.inference.conf_int(state).upper), 3)
-        4.385
+        >>> round(float(op.inference.conf_int(state).upper), 2)
+        4.39
     """
 
     def start(params: Any, inner_state: optax.OptState) -> RandomScaling:

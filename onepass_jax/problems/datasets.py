@@ -34,7 +34,7 @@ def from_data(
     loss: str | Loss = "squared",
     l2: float = 0.0,
     intercept: bool = True,
-    standardize: bool = False,
+    scale: str | None = None,
     init: Any = None,
     fisher: Any = None,
     groups: ArrayLike | None = None,
@@ -52,7 +52,7 @@ def from_data(
             For `"log"`, y has any two values, and the larger is the positive class.
         l2: λ. A linear model's intercept is not penalised; all of your own parameters are.
         intercept: Give a linear model an intercept, as its last parameter.
-        standardize: Give each column of a linear model's X mean 0 and variance 1 first.
+        scale: `"standard"` gives each column of a linear model's X mean 0 and variance 1 first.
         init: w₀. Zeros for a linear model by default; your own loss needs it.
         fisher: The model's Fisher information, as for `Problem`.
         groups: An id for each row, if only different groups are independent. An example is then
@@ -67,13 +67,14 @@ def from_data(
     """
     check_range("l2", l2, at_least=0)
     if callable(loss):
-        if standardize or not intercept:
-            raise InputError("intercept and standardize are for the named losses. Leave them out.")
+        if scale or not intercept:
+            raise InputError("intercept and scale are for the named losses. Leave them out.")
         return _problem_of_rows(*_own_loss(data, loss, l2, init), groups, fisher=fisher, name=name)
 
     scalar = scalar_loss(check_choice("loss for a study", loss, SMOOTH_LOSSES))
     x, y = _inputs_and_targets(data, scalar)
-    if standardize:
+    if scale is not None:
+        check_choice("scale", scale, ("standard",))
         spread = x.std(axis=0)
         x = (x - x.mean(axis=0)) / np.where(np.ptp(x, axis=0) > 0, spread, 1)
     penalty = np.full(x.shape[1], float(l2))
@@ -119,7 +120,7 @@ def randhie(*, loss: str = "squared") -> Problem:
     check_choice("loss for randhie", loss, ("squared", "poisson"))
     x, visits = readers.load("randhie")
     y = np.log1p(visits) if loss == "squared" else visits
-    return from_data((x, y), loss=loss, standardize=True, name=f"RAND health data, {loss} loss")
+    return from_data((x, y), loss=loss, scale="standard", name=f"RAND health data, {loss} loss")
 
 
 class _LinearPopulation:

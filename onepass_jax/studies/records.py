@@ -44,6 +44,12 @@ class MethodResult:
         exact: The exact `theory.Curve`, or None if there is none.
         verdict: `"pass"`, `"fail"` or `"not-yet"`; None with no prediction and no diverged run.
         reason: Why it is not a pass.
+
+    Examples:
+        >>> import jax, onepass_jax as op
+        >>> result = op.study(op.problems.gaussian_mean(), ["sgd"], steps=40, key=jax.random.key(0))
+        >>> result["sgd"].limit, result["sgd"].diverged
+        (1.0, 0)
     """
 
     name: str

@@ -26,6 +26,10 @@ class Curve(NamedTuple):
         squared_bias: |Eu|², the talk's green term.
         variance: The trace of Cov u, its red term.
         excess_risk: E u'Hu / 2.
+
+    Examples:
+        >>> batch_curve([1.0], noise_std=1.0, steps=[12]).variance
+        array([0.1])
     """
 
     squared_error: np.ndarray

@@ -19,6 +19,10 @@ class SgdLimit(NamedTuple):
         rate: The exponent with which the variance falls; 0 if it does not.
         covariance: S, or None where the constant depends on the start: for α = 1 with β ≤ ½
             (at β = ½ there is a factor log t too), and for α > 1.
+
+    Examples:
+        >>> sgd_limit(1.0, 1.0, gain=1.0, power=0.75).rate
+        0.75
     """
 
     power: float

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 import onepass_jax as op
 from onepass_jax.data import schema
+from onepass_jax.data.schema import Schema
 
 HEADER = "age,income,city,Has Bought\n"
 BODY = "34,5200.5,Zürich,yes\n51,61000,Paris,no\n27,-0.125,São Paulo,no\n45,39000.25,Paris,yes\n"
@@ -104,7 +105,7 @@ def test_what_numpy_and_pandas_write(saved):
 
 def test_columns_may_come_in_another_order_with_others_or_without_the_target(saved):
     stored = json.dumps(dataclasses.asdict(op.data.read(saved(CLEAN)).schema))
-    options = {"schema": op.data.Schema(**json.loads(stored)), "labelled": False}
+    options = {"schema": Schema(**json.loads(stored)), "labelled": False}
     for text in ("note,CITY,Income,age\nhello,Zürich,7,30\n", "30,7,Zürich\n", "30,7,Zürich,?\n"):
         assert op.data.read(saved(text), **options).X.tolist() == [[30, 7, 0, 1]]
     with pytest.raises(op.InputError, match=r"no column 'income'.* Is it 'incom'"):

@@ -128,7 +128,7 @@ def own(loss, **more):
     ("call", "message"),
     [
         (lambda: problems.from_data((X[:, [0, 1, 0]], Y)), r"singular.*\[0, 2\].*l2"),
-        (lambda: problems.from_data((np.c_[X, np.ones(30)], Y), standardize=True), "singular"),
+        (lambda: problems.from_data((np.c_[X, np.ones(30)], Y), scale="standard"), "singular"),
         (lambda: problems.from_data((np.where(Y[:, None] == 7, np.nan, X), Y)), "X has NaN.*row 7"),
         (lambda: problems.from_data((X, np.where(Y == 3, np.inf, Y))), "y has NaN.*row 3"),
         (lambda: problems.from_data((X, X[:, 0] > 0), loss="log"), "separable"),

@@ -1,0 +1,42 @@
+"""What is public stays, is documented, and starts fast."""
+
+import inspect
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests import surface
+
+OBJECTS = dict(surface.public_objects())
+
+
+def test_no_public_name_argument_or_flag_has_gone_or_changed():
+    assert sorted(surface.recorded() - set(surface.lines())) == []
+
+
+def test_what_is_new_has_been_recorded():
+    new = sorted(set(surface.lines()) - surface.recorded())
+    assert new == [], "If these are to be promised for good, run: python -m tests.surface"
+
+
+def test_each_public_name_has_an_example():
+    assert [path for path, item in OBJECTS.items() if ">>>" not in inspect.getdoc(item)] == []
+
+
+def test_each_public_name_is_on_the_api_page():
+    page = (Path(__file__).parents[1] / "docs" / "api.md").read_text("utf-8")
+    assert [path for path in OBJECTS if f"`{path.rpartition('.')[2]}`" not in page] == []
+
+
+@pytest.mark.parametrize(
+    ("code", "unloaded"),
+    [
+        ("import onepass_jax.cli.app", ["jax", "numba", "numpy"]),
+        ("import onepass_jax as op; op.fit, op.crf.fit, op.data.read", ["jax", "matplotlib"]),
+    ],
+)
+def test_heavy_libraries_load_only_when_needed(code, unloaded):
+    probe = f"{code}; import sys; print(*[name for name in {unloaded} if name in sys.modules])"
+    assert subprocess.check_output([sys.executable, "-c", probe], text=True).split() == []
