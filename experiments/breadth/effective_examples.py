@@ -20,14 +20,14 @@ def log_loss(w: Any, row: Any) -> Any:
     return jnp.logaddexp(0, score) - is_large * score
 
 
-def optimum(X: np.ndarray, y: np.ndarray) -> np.ndarray:
-    model = op.fit(X, y, l2=0, method="batch")
+def optimum(X: np.ndarray, y: np.ndarray, weights: Any = None) -> np.ndarray:
+    model = op.fit(X, y, l2=0, method="batch", sample_weight=weights)
     return np.append(model.coef, model.intercept)
 
 
 def run(quick: bool) -> Report:
     resamples, seeds, sizes = (
-        (40, 4, [2000]) if quick else (200, 20, [1000, 2000, 4000, 8000, 16_000])
+        (15, 4, [2000]) if quick else (150, 30, [1000, 2000, 4000, 8000, 16_000])
     )
     pixels, digits, writers = mnist()
     X, y = principal_components(pixels, DIMENSION).astype(float), 1.0 * (digits >= 5)
@@ -35,15 +35,14 @@ def run(quick: bool) -> Report:
     effective = op.theory.effective_examples(*at, groups=writers)
     h, rng = op.theory.hessian(*at), np.random.default_rng(0)
     predicted = {
-        name: np.diag(op.theory.sandwich(h, op.theory.gradient_covariance(*at, groups=ids)))
+        name: np.diag(op.theory.sandwich(h, op.theory.gradient_covariance(*at, groups=groups)))
         / len(y)
-        for name, ids in (("independent digits", None), ("independent writers", writers))
+        for name, groups in (("independent digits", None), ("independent writers", writers))
     }
     # The measurement knows no G: it draws as many writers again, with replacement, and refits.
-    members = [np.flatnonzero(writers == writer) for writer in np.unique(writers)]
-    draws = rng.integers(len(members), size=(resamples, len(members)))
-    samples = (np.concatenate([members[i] for i in draw]) for draw in draws)
-    squares = (np.array([optimum(X[rows], y[rows]) for rows in samples]) - at[1]) ** 2
+    ids, places = np.unique(writers, return_inverse=True)
+    draws = rng.multinomial(len(ids), np.full(len(ids), 1 / len(ids)), resamples)
+    squares = (np.array([optimum(X, y, counts[places]) for counts in draws]) - at[1]) ** 2
     ratios = {name: (squares / variances).mean(1) for name, variances in predicted.items()}
 
     errors = collections.defaultdict(lambda: np.zeros((seeds, len(sizes))))
@@ -60,7 +59,7 @@ def run(quick: bool) -> Report:
     bars = measured * squares.std(0, ddof=1) / squares.mean(0) / np.sqrt(resamples)
     axes[0].errorbar(axis, measured[order], bars[order], linestyle="", label="resampling writers")
     axes[0].plot(axis, effective[order], label="cluster-robust G", **THEORY)
-    for count, what in (len(y), "digits"), (len(members), "writers"):
+    for count, what in (len(y), "digits"), (len(ids), "writers"):
         axes[0].axhline(count, color="0.4", linewidth=0.8)
         axes[0].text(0, 1.08 * count, f"{count:,} {what}", fontsize=8)
     axes[0].set(

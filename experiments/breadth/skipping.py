@@ -7,14 +7,15 @@ import numpy as np
 
 from experiments.breadth.evidence import exceeds
 from experiments.breadth.sets import by_word, fit_tagger, masc, split, tagging_features
-from experiments.report import Report, main, mean_and_error, panels
+from experiments.report import Claim, Report, main, mean_and_error, panels
 
-FIRST = 4000  # tokens that every strategy learns in full
-# From the probability that the model gives the true tag, to whether to learn the token.
+FIRST = 4000  # tokens that are learned before any is skipped
+# From the probabilities of the true tag and of the likeliest, to whether to learn the token.
 FILTERS = {
     "every token": None,
-    "skip the known": lambda p: p < 0.9,
-    "near the boundary": lambda p: (p > 0.05) & (p < 0.9),
+    "skip the known": lambda true, best: true < 0.9,
+    "skip the known and the far": lambda true, best: (true < 0.9) & (true > 0.05),
+    "only the unsure (active)": lambda true, best: best < 0.9,
     "easy first": None,
 }
 
@@ -24,18 +25,20 @@ def learning_curve(X: Any, blocks: list[np.ndarray], test: np.ndarray, keep: Any
     tags, model, updates, curve = masc().tags, fit_tagger(X, blocks[0]), len(blocks[0]), []
     for block in blocks[1:]:
         if keep:
-            columns = np.searchsorted(model.classes, tags[block])
-            block = block[keep(model.predict_proba(X[block])[np.arange(len(block)), columns])]
+            p = model.predict_proba(X[block])
+            block = block[keep(p[model.classes == tags[block, None]], p.max(1))]
         model, updates = model.partial_fit(X[block], tags[block]), updates + len(block)
         scores = by_word(model, X, test)
         curve.append((updates, 100 * scores.breadth(0.95), 100 * scores.average))
     return np.transpose(curve)
 
 
-def updates_to_reach(level: float, curve: np.ndarray) -> float:
-    """By interpolation. A curve that never gets there gives infinity."""
+def updates_to_reach(level: float, curve: np.ndarray) -> float | None:
+    """By interpolation. None if the curve never gets there."""
     updates, breadth = curve[0], np.maximum.accumulate(curve[1])
-    return float(np.exp(np.interp(level, breadth, np.log(updates), right=np.inf)))
+    if level > breadth[-1]:
+        return None
+    return float(np.exp(np.interp(level, breadth, np.log(updates))))
 
 
 def run(quick: bool) -> Report:
@@ -56,23 +59,20 @@ def run(quick: bool) -> Report:
         mean, error = mean_and_error(runs)
         for row, ax in enumerate(axes, 1):
             ax.errorbar(mean[0], mean[row], error[row], label=name)
-    axes[0].set(xscale="log", xlabel="updates", ylabel="words tagged correctly 95% of the time (%)")
+    axes[0].set(xscale="log", xlabel="updates", ylabel="words served at 95% (%)")
     axes[1].set(xscale="log", xlabel="updates", ylabel="test tokens tagged correctly (%)")
     axes[0].legend(fontsize=8)
     # The target is the breadth that plain training has after half of the tokens.
-    levels = [np.interp(size / 2, curve[0], curve[1]) for curve in found["every token"]]
+    levels = [np.interp(np.log(size / 2), np.log(c[0]), c[1]) for c in found["every token"]]
     needed = {name: list(map(updates_to_reach, levels, runs)) for name, runs in found.items()}
     plain, *others = needed
-    claims = {
-        name: exceeds(
-            f"Plain training needs more updates for the same breadth than this: {name}.",
-            needed[plain],
-            needed[name],
-            "updates",
-            digits=0,
-        )
-        for name in others
-    }
+    claims = {}
+    for name in others:
+        claim = f"Plain training needs more updates for the same breadth than this: {name}."
+        if None in needed[name]:
+            claims[name] = Claim(claim, False, f"{needed[name].count(None)} runs never got there")
+        else:
+            claims[name] = exceeds(claim, needed[plain], needed[name], "updates", digits=0)
     return Report(figure, claims, {"curves": found, "levels": levels, "updates_needed": needed})
 
 

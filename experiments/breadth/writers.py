@@ -53,10 +53,11 @@ def run(quick: bool) -> Report:
 
     (figure, axes), claims = panels(2), {}
     for ax, (who, results) in zip(axes, found.items(), strict=True):
-        for aim, points in results.items():
-            mean, error = mean_and_error(points)
+        for aim, points in results.items():  # paired by seed, as the splits differ far more
+            mean, error = mean_and_error(np.subtract(points, results["average error"]))
             ax.errorbar(*mean, *error[::-1], label=f"for {aim}", capsize=2, markersize=6)
-        ax.set(title=who.capitalize(), xlabel="average error (%)", ylabel="writers satisfied (%)")
+        ax.set(title=who.capitalize(), xlabel="change in average error (points)")
+        ax.set_ylabel("change in writers satisfied (points)")
         plain, aimed, _ = (np.transpose(points) for points in results.values())
         claims[f"satisfied, {who}"] = exceeds(
             f"Aiming at the level satisfies more {who}.", aimed[1], plain[1], "% satisfied"

@@ -28,7 +28,7 @@ def run(quick: bool) -> Report:
     figure, axes = panels(2)
     axis = {"xscale": "log", "xlabel": "training tokens"}
     curves(axes[0], sizes, accuracy, ylabel="test tokens tagged correctly (%)", **axis)
-    curves(axes[1], sizes, served, ylabel="words tagged correctly 95% of the time", **axis)
+    curves(axes[1], sizes, served, ylabel="words served at 95%", **axis)
     claims = {}
     for name in accuracy:
         points, words = np.diff(accuracy[name]), np.diff(served[name])
@@ -46,7 +46,7 @@ def run(quick: bool) -> Report:
             digits=0,
         )
         claims[f"breadth, {name}"] = exceeds(
-            f"It adds more words than the first did: no diminishing returns ({name}).",
+            f"It adds more words than the first did ({name}).",
             words[:, -1],
             words[:, 0],
             "words added",

@@ -52,7 +52,7 @@ def run(quick: bool) -> Report:
         for name, start in starts.items():
             for column, size in enumerate(sizes):
                 data = words[rows[:size]], task.train.chunks[rows[:size]]
-                options = {"seed": seed, "steps": 200 + size // 50, "batch": 128}
+                options = {"seed": seed, "steps": 200 + size // 100, "batch": 128}
                 network = train(chunk_loss, ADAM, start, *data, **options)
                 f1[name][seed, column] = task.f1(np.asarray(read_windows(network, test)).argmax(1))
 
