@@ -8,8 +8,9 @@ import numpy as np
 import threadpoolctl
 
 from onepass_jax.core.errors import DivergenceError, InputError
-from onepass_jax.linear import block_newton, drift, products
+from onepass_jax.linear import block_newton, drift, products, wide_prior
 from onepass_jax.linear.learner import (
+    HEAD_ROWS,
     TOO_LARGE,
     Learner,
     Observer,
@@ -76,7 +77,7 @@ def _best_constant(loss: Loss, head: Rows) -> np.ndarray:
 class Auto(Learner):
     """Block proximal Newton while there are few weights, and else the implicit Kalman rule."""
 
-    most_weights, keep, pace = 1024, block_newton.KEEP, block_newton.PACE
+    most_weights, keep, pace = 1025, block_newton.KEEP, block_newton.PACE
     _PARTS = ("narrow", "wide", "refiner", "drift")
 
     def __init__(self, settings: Settings, loss: Loss, state: State) -> None:
@@ -100,22 +101,24 @@ class Auto(Learner):
     def start(cls, settings: Settings, loss: Loss, head: Rows) -> Self:
         X = head.compressed()  # so that storage cannot break a tie between columns
         with np.errstate(over="ignore"):
-            squares = np.bincount(X.indices, X.data**2) / head.size
-            if not np.isfinite(squares.sum() + np.square(head.y).sum()):
+            columns = wide_prior.profile(X)
+            if not np.isfinite(columns.squares.sum() + np.square(head.y).sum()):
                 raise DivergenceError(TOO_LARGE)
-        squares, entries = np.trim_zeros(squares, "b"), np.count_nonzero(X.data) / head.size
-        intercept = _best_constant(loss, head) * settings.fit_intercept
+        width, intercept = len(columns.squares), _best_constant(loss, head) * settings.fit_intercept
+        X.resize((head.size, width))
+        head = head.with_matrix(X)
         state = {"unit": float(head.weights.mean()), "doubts": "", "pass_rows": 0}
         state |= prefixed("drift", drift.blank(loss, head.y))
-        if len(squares) <= cls._widest(loss):
-            X.resize((head.size, len(squares)))
-            offsets = products.far_offsets(head.with_matrix(X)) * settings.fit_intercept
+        if width <= cls._widest(loss):
+            offsets = products.far_offsets(head) * settings.fit_intercept
             state |= prefixed("narrow", Narrow.blank(intercept, offsets, cls.keep, cls.pace))
-            state |= {"squares": squares, "entries": entries}  # in case the rows grow wide
-        else:
-            cls._allow_wide()
-            state |= prefixed("wide", Wide.blank(settings, intercept, squares, entries))
-        return cls(settings, loss, state)
+            return cls(settings, loss, state | columns._asdict())  # in case the rows grow wide
+        cls._allow_wide()
+        offsets = wide_prior.offsets_of(X, columns) if settings.fit_intercept else np.zeros(0)
+        if len(offsets):
+            columns = wide_prior.profile(wide_prior.less_offsets(head, offsets).X)
+        wide = Wide.blank(settings, intercept, columns, offsets, head.size)
+        return cls(settings, loss, state | prefixed("wide", wide))
 
     @classmethod
     def _allow_wide(cls) -> None:
@@ -124,7 +127,8 @@ class Auto(Learner):
     def _go_wide(self, narrow: Narrow) -> None:
         self._allow_wide()
         theta, hessian = narrow.expansion()
-        blank = Wide.blank(self.settings, theta[0], self.state["squares"], self.state["entries"])
+        columns = wide_prior.Profile(self.state["squares"], self.state["filled"])
+        blank = Wide.blank(self.settings, theta[0], columns, np.zeros(0), HEAD_ROWS)
         self.rule = Wide(self.settings, self.loss, blank)
         self.rule.absorb(theta, hessian, int(narrow.state["rows"]), float(narrow.state["mass"]))
 

@@ -14,10 +14,9 @@ TOLERANCE, MAX_STEPS = 1e-7, 200  # of the implicit step, on a score
 FAINT = 1e-3  # with several classes, a curvature below this leaves the block's covariance alone
 
 
-def next_stage(rows: Any, penalty: Any, precision: Any) -> tuple[Any, Any]:
-    """The row at which the stage after this ends, and the precision to add for it."""
-    added = 1.25 * penalty - precision
-    return rows + rows // 4, added * (added > 0)
+def next_stage(rows: Any, penalty: Any) -> tuple[Any, Any]:
+    """The row at which the stage after this ends, and the least precision for it."""
+    return rows + rows // 4, 1.25 * penalty
 
 
 def final_change(penalty: Any, precision: Any) -> Any:
@@ -31,7 +30,7 @@ def final_change(penalty: Any, precision: Any) -> Any:
 
 
 def tightened_block(mean: Any, covariance: Any, added: Any) -> tuple[Any, Any]:
-    """The block once `added` is added to the prior precision of all but the intercept."""
+    """The block once `added` is added to the prior precision of each place but the intercept."""
     xp, size = mean.__array_namespace__(), mean.shape[1]
     system = xp.eye(size, dtype=mean.dtype) + covariance * added * (xp.arange(size) > 0)
     both = xp.linalg.solve(system, xp.concatenate([mean[..., None], covariance], axis=2))

@@ -1,6 +1,7 @@
 """The implicit Kalman rule, which `method="auto"` uses on wide data, as a pure JAX pair."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -18,7 +19,8 @@ class KalmanState(NamedTuple):
     slots: jax.Array  # each feature's place in the block, or 0, which is the intercept's
     block_mean: jax.Array  # (outputs, places)
     block_covariance: jax.Array  # (outputs, places, places)
-    precision: jax.Array  # of the prior
+    precision: jax.Array  # of each feature's prior
+    block_precision: jax.Array  # and of each place's
     rows: jax.Array
     mass: jax.Array  # the sum of the rows' weights
     due: jax.Array  # the value of `rows` at the next stage
@@ -106,22 +108,25 @@ def update(
     )
 
     def next_stage(state: KalmanState) -> KalmanState:
-        due, added = kalman.next_stage(state.rows, l2 * state.mass, state.precision)
-        return _tightened(state, added)._replace(due=due)
+        due, level = kalman.next_stage(state.rows, l2 * state.mass)
+        return _tightened(state, lambda now: jnp.maximum(level - now, 0))._replace(due=due)
 
     # Under vmap a `cond` would pay O(d) at every step.
     state = jax.lax.while_loop(lambda state: state.rows == state.due, next_stage, state)
     return state, loss.value(loss.capped(m), y)
 
 
-def _tightened(state: KalmanState, added: jax.Array) -> KalmanState:
+def _tightened(state: KalmanState, change: Callable[[jax.Array], jax.Array]) -> KalmanState:
+    """With `change(precision)` added to each precision of the prior."""
+    added, inside = change(state.precision), change(state.block_precision)
     with jax.default_matmul_precision("highest"):
-        mean, covariance = kalman.tightened_block(state.block_mean, state.block_covariance, added)
+        mean, covariance = kalman.tightened_block(state.block_mean, state.block_covariance, inside)
     return state._replace(
-        table=state.table / (1 + added * state.table[:, 1:]),
+        table=state.table / (1 + added[:, None, None] * state.table[:, 1:]),
         block_mean=mean,
         block_covariance=covariance,
         precision=state.precision + added,
+        block_precision=state.block_precision + inside,
     )
 
 
@@ -138,7 +143,8 @@ def implicit_kalman(
         l2: The penalty λ. The prior's precision follows tλ upwards.
         block: The features over which, with the intercept, Σ is dense. It is diagonal elsewhere.
         outputs: The number of classes, if more than two.
-        precision: The prior's least precision. The default suits rows of unit norm.
+        precision: The prior's least precision: one number, or one for each feature. The default
+            suits rows of unit norm.
 
     Examples:
         >>> rule = implicit_kalman(loss="log", l2=1e-4, block=[0])
@@ -155,23 +161,25 @@ def implicit_kalman(
             .at[members]
             .set(1 + jnp.arange(len(members), dtype=jnp.int32))
         )
-        prior = jnp.maximum(precision, l2 * kalman.FIRST_STAGE).astype(dtype)
-        variances = jnp.full(1 + len(members), 1 / prior).at[0].set(kalman.INTERCEPT_VARIANCE)
+        prior = jnp.maximum(precision, jnp.full(features, l2 * kalman.FIRST_STAGE)).astype(dtype)
+        inside = jnp.append(prior[0], prior[members])
+        variances = (1 / inside).at[0].set(kalman.INTERCEPT_VARIANCE)
         return KalmanState(
             table=jnp.zeros((features, 2, outputs), dtype)
             .at[:, 1]
-            .set((slots == 0)[:, None] / prior),
+            .set(((slots == 0) / prior)[:, None]),
             slots=slots,
             block_mean=jnp.zeros((outputs, len(variances)), dtype),
             block_covariance=jnp.tile(jnp.diag(variances), (outputs, 1, 1)),
             precision=prior,
+            block_precision=inside,
             rows=jnp.int32(0),
             mass=jnp.zeros((), dtype),
             due=jnp.int32(kalman.FIRST_STAGE),
         )
 
     def weights(state: KalmanState) -> tuple[jax.Array, jax.Array]:
-        state = _tightened(state, kalman.final_change(l2 * state.mass, state.precision))
+        state = _tightened(state, functools.partial(kalman.final_change, l2 * state.mass))
         inside = state.block_mean.T[state.slots] * (state.slots > 0)[:, None]
         return state.table[:, 0] + inside, state.block_mean[:, 0]
 

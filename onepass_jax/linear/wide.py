@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from onepass_jax.core.errors import DivergenceError
-from onepass_jax.linear import kalman
+from onepass_jax.linear import kalman, wide_prior
 from onepass_jax.linear.kernels import simd
 from onepass_jax.linear.kernels.kalman import SCRATCH, kalman_pass, tighten
 from onepass_jax.linear.kernels.losses import NAMES
@@ -14,13 +14,13 @@ from onepass_jax.linear.losses import Loss
 from onepass_jax.linear.rows import Rows, csr_arrays, padded
 from onepass_jax.linear.settings import Settings
 
-# However small λ is, the prior lets the features outside the block give a score this variance at
-# most. With a wider prior, the first rows are fitted so hard that one pass cannot undo it.
-_SCORE_VARIANCE = 5.0
-
 
 class Wide:
-    """The rule's state, laid out as `kernels/kalman.py` describes."""
+    """The rule's state, laid out as `kernels/kalman.py` describes. Its θ is for X less `offsets`.
+
+    `precision` is that of each feature's prior. `block_precision` has the block's, except that the
+    intercept's place holds that of a feature yet to be seen.
+    """
 
     name, minds_order = "implicit-kalman", True
 
@@ -30,30 +30,32 @@ class Wide:
         block = {"block_mean": (outputs, size), "block_covariance": (outputs, size, size)}
         members = (min(len(state["block"]), size - 1),)
         check_shapes(state, block | {"table": (self.width, 2, outputs), "block": members})
+        check_shapes(state, {"precision": (self.width,), "block_precision": (size,)})
 
     @staticmethod
     def blank(
-        settings: Settings, intercept: np.ndarray, squares: np.ndarray, entries: float
+        settings: Settings,
+        intercept: np.ndarray,
+        columns: wide_prior.Profile,
+        offsets: np.ndarray,
+        rows: int,
     ) -> State:
-        """The block takes the columns of largest mean `squares`; more, if rows have many `entries`."""
-        size = simd.LANES * int(np.clip(entries / 2 // simd.LANES, 2, 16))
-        used = np.flatnonzero(squares)
-        ranked = used[np.argsort(-squares[used], kind="stable")]
-        block, rest = ranked[: size - 1], squares[ranked[size - 1 :]].sum()
-        floor = float(rest or (squares[block[-1]] if len(block) else 1)) / _SCORE_VARIANCE
-        precision = max(floor, settings.l2 * kalman.FIRST_STAGE)
-        # A vast prior variance of a score would be lost in rounding when it is first reduced.
-        variances = 1 / np.maximum(precision, 1e-6 * squares[block])
-        variances = padded(
-            np.r_[kalman.INTERCEPT_VARIANCE * settings.fit_intercept, variances], size
-        )
+        """For `columns` as the first `rows` have them, once `offsets` are taken off."""
+        block, size, floors, typical = wide_prior.block_and_floors(columns, len(intercept))
+        least = settings.l2 * rows
+        precision = np.maximum(padded(floors, len(offsets), fill=typical), least)
+        table = np.zeros((len(precision), 2, len(intercept)))
+        table[:, 1], table[block] = 1 / precision[:, None], 0
+        inside = np.r_[max(typical, least), precision[block]]
+        variances = np.r_[kalman.INTERCEPT_VARIANCE * settings.fit_intercept, 1 / inside[1:]]
         return {
-            "table": np.zeros((0, 2, len(intercept))),
+            "table": table,
             "block": block,
             "block_mean": padded(intercept[:, None], size, axis=1),
-            "block_covariance": np.tile(np.diag(variances), (len(intercept), 1, 1)),
+            "block_covariance": np.tile(np.diag(padded(variances, size)), (len(intercept), 1, 1)),
             "precision": precision,
-            "floor": floor,
+            "block_precision": padded(inside, size, fill=1),
+            "offsets": offsets,
             "losses": 0.0,
             "rows": 0,
             "mass": 0.0,
@@ -71,11 +73,10 @@ class Wide:
 
     def grow(self, width: int) -> None:
         state, old = self.state, self.width
-        if (width := max(width, self._members.max())) > old:
-            table = np.zeros((width, 2, self.loss.outputs))
-            table[:old], table[old:, 1] = state["table"], 1 / state["precision"]
-            table[state["block"]] = 0
-            state["table"] = table
+        if width > old:
+            table, unseen = np.zeros((width, 2, self.loss.outputs)), state["block_precision"][0]
+            table[:old], table[old:, 1] = state["table"], 1 / unseen
+            state |= {"table": table, "precision": padded(state["precision"], width, fill=unseen)}
 
     def absorb(self, theta: np.ndarray, hessian: np.ndarray, rows: int, mass: float) -> None:
         """Take over from another rule, given its θ and the Hessian of its losses."""
@@ -96,13 +97,13 @@ class Wide:
 
     def _next_stage(self) -> None:
         state = self.state
-        penalty = self.settings.l2 * state["mass"]
-        state["due"], added = kalman.next_stage(state["rows"], penalty, state["precision"])
-        if added:
-            tighten(state["table"], added)
+        state["due"], level = kalman.next_stage(state["rows"], self.settings.l2 * state["mass"])
+        tighten(state["table"], state["precision"], level)
+        added = np.maximum(level - state["block_precision"], 0)
+        if added.any():
             block = kalman.tightened_block(state["block_mean"], state["block_covariance"], added)
             state["block_mean"], state["block_covariance"] = block
-            state["precision"] += added
+            state["block_precision"] = state["block_precision"] + added
 
     def _kernel_pass(self, rows: Rows, slots: np.ndarray) -> float:
         state, (outputs, size) = self.state, self.state["block_mean"].shape
@@ -113,10 +114,10 @@ class Wide:
         mean[:], covariance[:] = state["block_mean"], state["block_covariance"]
         rule = (NAMES.index(self.loss.name), state["table"], slots, mean, covariance)
         total, scratch = 0.0, (x, u, np.empty((SCRATCH, outputs)))
-        in_place = rows.sparse and rows.X.has_canonical_format
+        in_place = rows.sparse and rows.X.has_canonical_format and not len(state["offsets"])
         for _, tile in [(None, rows)] if in_place else rows.tiles():
             if not in_place:
-                tile = tile.with_matrix(tile.compressed())
+                tile = tile.with_matrix(self.centred(tile).compressed())
             total += kalman_pass(*csr_arrays(tile.X), *tile[1:], *rule, *scratch)
         state["block_mean"], state["block_covariance"] = mean, covariance
         return total
@@ -129,7 +130,9 @@ class Wide:
         if self.settings.engine == "jax":
             from onepass_jax.linear import jax_engine
 
-            total = jax_engine.kalman_pass(state, slots, self.loss, self.settings.l2, rows)
+            for _, tile in rows.tiles() if len(state["offsets"]) else [(None, rows)]:
+                tile = self.centred(tile)
+                total += jax_engine.kalman_pass(state, slots, self.loss, self.settings.l2, tile)
             rows = rows.take(slice(0))
         while rows.size and not math.isnan(total):
             part = rows.take(slice(state["due"] - state["rows"]))
@@ -151,12 +154,14 @@ class Wide:
     def answer(self) -> tuple[np.ndarray, list[str]]:
         """θ for the rows so far, and the reasons to doubt it. The state is left alone."""
         state, penalty = self.state, self.settings.l2 * self.state["mass"]
-        added = kalman.final_change(penalty, state["precision"])
+        added = kalman.final_change(penalty, state["block_precision"])
         inside, _ = kalman.tightened_block(state["block_mean"], state["block_covariance"], added)
-        theta = self._merged(state["table"][:, 0] / (1 + added * state["table"][:, 1]), inside)
-        stood_in = state["floor"] > 3 * penalty
-        price = state["floor"] * np.vdot(theta[1:], theta[1:]) / 2
-        return theta, ["tiny"] if stood_in and price > 0.05 * state["losses"] else []
+        table, precision = state["table"], state["precision"]
+        added = kalman.final_change(penalty, precision)[:, None]
+        theta = self._merged(table[:, 0] / (1 + added * table[:, 1]), inside)
+        stood_in = precision * (precision > 3 * penalty)
+        price = np.einsum("j,jk,jk", stood_in, theta[1:], theta[1:]) / 2
+        return theta, ["tiny"] if price > 0.05 * state["losses"] else []
 
     def covariance_times(self, vector: np.ndarray) -> np.ndarray:
         inside = padded(vector[self._members], self.state["block_mean"].shape[1])
@@ -171,7 +176,10 @@ class Wide:
         state["block_mean"][:, : len(members)] = theta[members].T
 
     def centred(self, rows: Rows) -> Rows:
-        return rows
+        """The rows less this rule's offsets. Pass a tile, as this may copy."""
+        return wide_prior.less_offsets(rows, self.state["offsets"])
 
     def uncentred(self, theta: np.ndarray) -> np.ndarray:
+        offsets, theta = self.state["offsets"], theta.copy()
+        theta[0] -= offsets @ theta[1 : 1 + len(offsets)]
         return theta

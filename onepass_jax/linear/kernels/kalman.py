@@ -78,9 +78,13 @@ def _softmax_step(m: Any, v: Any, y: float, g: Any, c: Any, p: Any, step: Any) -
 
 
 @lean_kernel
-def tighten(table: Any, added: float) -> None:
-    """Add to the prior's precision."""
+def tighten(table: Any, precision: Any, level: float) -> None:
+    """Raise each feature's prior precision to `level`, if it is lower."""
     for j in range(len(table)):
+        added = level - precision[j]
+        if added <= 0:
+            continue
+        precision[j] = level
         for k in range(table.shape[2]):
             shrink = 1 / (1 + added * table[j, 1, k])
             table[j, 0, k] *= shrink
