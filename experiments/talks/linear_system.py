@@ -1,4 +1,4 @@
-"""A system of d linear equations, solved roughly in O(d²) by passes of averaged SGD."""
+"""A system Ax = b of d equations, solved roughly in O(d²) by passes of averaged SGD."""
 
 import numpy as np
 
@@ -57,7 +57,7 @@ def run(quick: bool) -> Report:
             f"pass, and {listed(random[:, -1], '.3f')} after {PASSES[-1]}",
         ),
         "meaning": Claim(
-            '"Roughly" is about the residual: x is accurate only if the system is well conditioned.',
+            '"Roughly" is about the residual: x is accurate only if A is well conditioned.',
             bool(errors["random"][-1][-1] > 10 * tame[-1, -1]),
             f"after {PASSES[-1]} passes x is off by {errors['random'][-1][-1]:.2f} of its norm, "
             f"against {tame[-1, -1]:.4f}",

@@ -116,7 +116,8 @@ def run(quick: bool) -> Report:
             bool(
                 0.5 < np.divide(*np.diff(descent)) < 2 and abs(powers["gradient descent"] - 1) < 0.4
             ),
-            f"{listed(descent, '.0f')} passes to 1e-4, 1e-7, 1e-10; slope in κ {powers['gradient descent']:.2f}",
+            f"{listed(descent, '.0f')} passes to 1e-4, 1e-7, 1e-10; "
+            f"slope in κ {powers['gradient descent']:.2f}",
         ),
         "Newton": Claim(
             "Newton's method takes log log(1/ρ) passes, whatever κ.",

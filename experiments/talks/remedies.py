@@ -57,7 +57,8 @@ def run(quick: bool) -> Report:
         key: Claim(
             f"{text} brings the limit nearer.",
             plain.measured - m.measured > 3 * np.hypot(plain.stderr, m.stderr),
-            f"{m.measured / PROBLEM.efficient_limit:.2f} ± {m.stderr / PROBLEM.efficient_limit:.2f} "
+            f"{m.measured / PROBLEM.efficient_limit:.2f} ± "
+            f"{m.stderr / PROBLEM.efficient_limit:.2f} "
             f"times the limit, against {plain.measured / PROBLEM.efficient_limit:.1f}",
         )
         for key, text, m in zip(["late", "batch start", "proximal"], texts, others, strict=True)

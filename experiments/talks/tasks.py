@@ -64,9 +64,7 @@ def load(name: str) -> Task:
         folder = Path(os.environ.get("ONEPASS_DATA", "."))
         if not (folder / name).is_dir():
             raise SystemExit(f"Set ONEPASS_DATA to the folder that holds the folder {name}.")
-        print(
-            f"{name} stands in for {STANDS_FOR[name]}: its figures are not comparable with Bottou's."
-        )
+        print(f"{name} stands in for {STANDS_FOR[name]}: do not compare its figures with Bottou's.")
         X, y, *test = one_pass_sets.load(folder, name)[:4]
         return Task(_for_liblinear(X), y, tuple(test), f"{name}, a stand-in for {STANDS_FOR[name]}")
     print(f"Bottou's figures on his own preparation of {name}:", *PUBLISHED[name], sep="\n    ")

@@ -100,10 +100,14 @@ def run(quick: bool, data: str = "rcv1_sample") -> Report:
             f"{rough[2]:.2f}% after 5 epochs and {long[2]:.2f}% after {epochs[-1]}, against "
             f"{exact[2]:.2f}% ± {noise:.2f}",
         )
-        claims[f"{loss}: cost"] = Claim(
+        first = {
+            name: min((s for s, cost, _ in rows.values() if cost < 1.001 * least), default=np.inf)
+            for name, rows in found.items()
+        }
+        claims[f"{loss}: time"] = Claim(
             f"With the {loss} loss, SGD is the first to come within 0.1% of the least cost.",
-            any(s < exact[0] and c < 1.001 * least for s, c, _ in found["SGD"].values()),
-            f"{long[1]:.5f} in {long[0]:.2f} s, against {exact[1]:.5f} in {exact[0]:.2f} s",
+            bool(first["SGD"] < first["LIBLINEAR"]),
+            ", ".join(f"{name} {seconds:.2f} s" for name, seconds in first.items()),
         )
 
     batch, online = numbers["envelope"] = envelope(task, tasks.PENALTIES[data]["log"])
@@ -119,7 +123,8 @@ def run(quick: bool, data: str = "rcv1_sample") -> Report:
     claims["envelope"] = Claim(
         "SGD is near or under the envelope of conjugate gradient.",
         bool(max(ratios) < 1.1),
-        f"from one epoch on, its test loss is {min(ratios):.2f} to {max(ratios):.2f} of the envelope's",
+        f"from one epoch on, its test loss is "
+        f"{min(ratios):.2f} to {max(ratios):.2f} of the envelope's",
     )
     return Report(figure, claims, numbers)
 

@@ -79,7 +79,8 @@ def run(quick: bool) -> Report:
         "apart": Claim(
             "A larger model has less approximation error, and more estimation error.",
             bool((np.diff(approximation) < 0).all() and (estimation[-1] > estimation[0]).all()),
-            f"at n = {examples[0]}: {listed(approximation, '.3f')}; and {listed(estimation[:, 0], '.3f')}",
+            f"at n = {examples[0]}: {listed(approximation, '.3f')}; "
+            f"and {listed(estimation[:, 0], '.3f')}",
         ),
         "examples": Claim(
             "With a budget of examples, the best size grows with n.",
@@ -90,7 +91,8 @@ def run(quick: bool) -> Report:
             "An accuracy ρ well under the estimation error gains nothing.",
             bool(np.median(gain) < 0.1),
             f"from a third of it to {ACCURACIES[-1]:.0e}, the median fall in excess risk is "
-            f"{np.median(gain):.1%} (at most {gain.max():.0%}), for {np.median(price):.1f} times the work",
+            f"{np.median(gain):.1%} (at most {gain.max():.0%}), "
+            f"for {np.median(price):.1f} times the work",
         ),
         "time": Claim(
             "With a budget of time, it is best to stop early, and d and n grow with the budget.",

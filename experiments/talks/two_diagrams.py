@@ -110,14 +110,16 @@ def run(quick: bool) -> Report:
         "optima": Claim(
             "SGD goes to the optimum of whichever distribution it draws from.",
             np.allclose(falls, -1, atol=0.3),
-            f"each squared distance has the slope {falls[0]:.2f} and {falls[1]:.2f}; on the training "
+            f"each squared distance has the slope {falls[0]:.2f} and {falls[1]:.2f}; "
+            f"on the training "
             f"set, that to w* ends at {numbers['training set'][-1]:.4f}, and the optima are "
             f"{floor:.4f} apart",
         ),
         "remainder": Claim(
             "The batch path takes second-order SGD steps, up to O(1/t²).",
             abs(slopes["its remainder"] + 2) < 0.5,
-            f"slopes: the step {slopes['a batch step']:.2f}, its remainder {slopes['its remainder']:.2f}",
+            f"slopes: the step {slopes['a batch step']:.2f}, "
+            f"its remainder {slopes['its remainder']:.2f}",
         ),
         "paths": Claim(
             "The two paths approach each other faster than they approach w*.",
