@@ -29,8 +29,8 @@ from onepass_jax.linear.wide import Wide
 _DOUBTS = {
     "ordered": "the rows are far from random order, as if sorted by the target. Shuffle them (a "
     "stream, at its source), or add epochs.",
-    "separable": "the classes are all but separable, so the answer rests on a few rows and on l2. "
-    "Raise l2, or add epochs.",
+    "separable": "the classes are all but separable, or the rows few for so many features, so the "
+    "answer rests on a few rows and on l2. Raise l2, or add epochs.",
     "unbounded": "the classes are separable and l2 is 0, so the weights have no finite optimum. "
     "Set l2 above 0.",
     "tiny": "l2 is tiny for so many features and so few rows, so a larger one stood in for it. "

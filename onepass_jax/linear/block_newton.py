@@ -141,6 +141,9 @@ def minimise(
     loss, eps = rule.loss.smoothed(summary.width), float(np.finfo(held.X.dtype).eps)
     sizes, base = held.weights @ held.X**2, summary._replace(value=0 * summary.value)
 
+    zero = xp.zeros_like(summary.value)
+
+    # Each loop below starts from a dummy, not from a first turn, which JAX would compile again.
     def at(theta: Any) -> _Point:
         return _Point(theta, *cost_and_gradient(_moved(base, theta), held, loss, penalty))
 
@@ -156,7 +159,7 @@ def minimise(
         length, trial = loop(
             lambda tried: ~helps(*tried) & (tried[0] > 1e-18),
             lambda tried: (tried[0] / 2, at(point.theta + tried[0] / 2 * direction)),
-            (xp.ones_like(decrement), at(point.theta + direction)),
+            (2 + zero, point._replace(cost=xp.inf + zero)),
         )
         helped = helps(length, trial)
         best = _Point(*(xp.where(helped, *pair) for pair in zip(trial, point, strict=True)))
@@ -168,22 +171,26 @@ def minimise(
         curvature = loss.curvature(held.X @ point.theta, held.y)
         hessian = summary.hessian + loss.hessian(held.X, held.weights, curvature)
         lower = factor(hessian, penalty, rule, sizes)
-        point, first = step(point, lower)
-        goal = xp.where(steps > 0, goal, tolerance * xp.minimum(first, 1) + eps**1.25 * first)
-        point, last, _, steps = loop(
-            lambda c: (goal < c[1]) & (c[1] < c[2] / 10),
-            lambda c: (*step(c[0], lower), c[1], c[3] + 1),
-            (point, first, 1e3 + 0 * first, steps + 1),
+
+        def turn(point: _Point, last: Any, _: Any, goal: Any, count: Any) -> Any:
+            point, gain = step(point, lower)
+            first_goal = tolerance * xp.minimum(gain, 1) + eps**1.25 * gain
+            return point, gain, last, xp.where(count > 0, goal, first_goal), count + 1
+
+        point, last, _, goal, steps = loop(
+            lambda c: (c[4] == steps) | ((c[3] < c[1]) & (c[1] < c[2] / 10)),
+            lambda c: turn(*c),
+            (point, 1e3 + zero, zero, goal, steps),
         )
         return point, lower, last, goal, steps
 
     # One new row can make the cost so vast that Newton's method would crawl. Then start nearer 0.
-    point, _ = loop(
-        lambda pair: ~(pair[0].cost <= pair[1].cost) & (abs(pair[0].theta).max() > 1e-30),
-        lambda pair: (pair[1], at(pair[1].theta / 2)),
-        (at(summary.theta), at(summary.theta / 2)),
+    start = _Point(2 * summary.theta, zero, summary.gradient)
+    point, *_ = loop(
+        lambda c: (c[2] < 2) | (~(c[0].cost <= c[1].cost) & (abs(c[0].theta).max() > 1e-30)),
+        lambda c: (c[1], at(c[1].theta / 2), c[2] + 1),
+        (start, start, zero),
     )
-    zero = xp.zeros_like(summary.value)
     point, lower, *_ = loop(
         lambda carry: (carry[2] > carry[3]) & (carry[4] < _MAX_STEPS),
         round_of_steps,
@@ -234,7 +241,9 @@ def solve(summary: Summary, held: Held, rule: Rule) -> tuple[Summary, Held]:
     # The margin keeps rounding from deciding the fate of a copy of the row that set the threshold.
     threshold = 1.001 * xp.max(scores[rest], initial=-1) if rule.keep else summary.threshold
     gap = xp.maximum(xp.minimum(summary.rows, max(rule.keep, 32)), summary.rows // rule.pace)
-    summary = summary._replace(threshold=threshold, due=summary.rows + gap)
+    # An early solve, for want of room, moves no date: runs under `vmap` then stay in step.
+    due = xp.where(summary.rows < summary.due, summary.due, summary.rows + gap)
+    summary = summary._replace(threshold=threshold, due=due)
     return summary, Held(X[kept], y[kept], weights[kept])
 
 

@@ -80,7 +80,8 @@ def proximal_newton(
     minimises the two together whenever the rows have grown by a quarter. Its covariance tends to
     H⁻¹GH⁻¹/t. Call it as `tx.update(grads, state, params, example=(x, y))`, with a leading batch
     axis on x and y, as a study does; `grads` is not used. The parameters move only at those times,
-    so read the answer with `proximal_newton_params`.
+    so read the answer with `proximal_newton_params`. The batch size changes no result, and a study
+    is far faster with a large one.
 
     Args:
         loss: As for `fit`. Labels are ±1, or a class's index if `params` is (features, classes).

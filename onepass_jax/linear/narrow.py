@@ -178,8 +178,11 @@ class Narrow:
             return theta, []
         losses = self.loss.value(held.X @ theta, held.y)
         total, price = summary.value + held.weights @ losses, (penalty * theta**2).sum() / 2
-        if not self.settings.l2 and len(losses) and losses.max() < 1e-6:
-            return theta, ["unbounded"] if self.loss.name == "log" else []
+        if not self.settings.l2 and len(losses):
+            if self.loss.name == "log" and losses.max() < np.log(2):  # even the hardest are right
+                return theta, ["unbounded"]
+            if losses.max() < 1e-6:
+                return theta, []
         # Weights that the rows, more than the prior, have settled: each bends the fit a little.
         sketch = block_newton.sketch_of(lower, rule)
         settled = (1 - penalty * (sketch**2).sum(2))[self.sizes > 0].sum()
