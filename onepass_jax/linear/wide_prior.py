@@ -9,7 +9,8 @@ from onepass_jax.linear.kernels import simd
 from onepass_jax.linear.rows import Rows, padded
 
 # However small λ is, the prior lets the features outside the block give a score this variance at
-# most. With a wider prior, the first rows are fitted so hard that one pass cannot undo it.
+# most, and all features twice this. With a wider prior, the first rows are fitted so hard that one
+# pass cannot undo it.
 _SCORE_VARIANCE = 5.0
 _SAME_UNIT = np.log(10)  # mean squares within this factor of the usual one count as equal to it
 _BLOCK_ENTRIES = 2**20
@@ -73,7 +74,7 @@ def block_and_floors(columns: Profile, outputs: int) -> tuple[np.ndarray, int, n
     if whole <= 16 * simd.LANES and outputs * whole**2 <= _BLOCK_ENTRIES:
         size = max(size, whole)
     ranked = np.argsort(-shares.astype(np.float32), kind="stable")  # rounding must not break a tie
-    strength = (shares[ranked[size - 1 :]].sum() or shares.min()) / _SCORE_VARIANCE
+    strength = max(shares[ranked[size - 1 :]].sum(), shares.sum() / 2) / _SCORE_VARIANCE
     floors = np.full(len(columns.squares), typical := float(strength * np.exp(usual)))
     floors[used] = strength * units
     return used[ranked[: size - 1]], size, floors, typical
