@@ -27,7 +27,7 @@ def optimum(X: np.ndarray, y: np.ndarray, weights: Any = None) -> np.ndarray:
 
 def run(quick: bool) -> Report:
     resamples, seeds, sizes = (
-        (15, 4, [2000]) if quick else (150, 30, [1000, 2000, 4000, 8000, 16_000])
+        (12, 12, [500]) if quick else (150, 30, [1000, 2000, 4000, 8000, 16_000])
     )
     pixels, digits, writers = mnist()
     X, y = principal_components(pixels, DIMENSION).astype(float), 1.0 * (digits >= 5)

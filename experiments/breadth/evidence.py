@@ -27,7 +27,6 @@ def curves(ax: Any, x: Any, samples: dict[str, Any], **settings: Any) -> None:
     for name, values in samples.items():
         ax.errorbar(x, *mean_and_error(values), label=name, capsize=2)
     ax.set(**settings)
-    ax.tick_params(which="minor", labelbottom=False)
     if len(samples) > 1:
         ax.legend(fontsize=8)
 

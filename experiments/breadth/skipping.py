@@ -20,9 +20,12 @@ FILTERS = {
 }
 
 
-def learning_curve(X: Any, blocks: list[np.ndarray], test: np.ndarray, keep: Any) -> np.ndarray:
+def learning_curve(
+    X: Any, blocks: list[np.ndarray], test: np.ndarray, keep: Any, eta0: Any
+) -> np.ndarray:
     """The updates so far, the breadth and the accuracy, after each block but the first."""
-    tags, model, updates, curve = masc().tags, fit_tagger(X, blocks[0]), len(blocks[0]), []
+    tags, model = masc().tags, fit_tagger(X, blocks[0], eta0=eta0)
+    updates, curve = len(blocks[0]), []
     for block in blocks[1:]:
         if keep:
             p = model.predict_proba(X[block])
@@ -50,9 +53,10 @@ def run(quick: bool) -> Report:
         train, test = rng.permutation(train[:size]), test[: size // 4]
         # A frequent word is an easy one, and its tokens tend to come earlier.
         difficulty = rng.random(size) / np.sqrt(np.bincount(text.words[train])[text.words[train]])
+        eta0 = fit_tagger(X, train[:FIRST]).eta0  # the same gain for all
         for name, keep in FILTERS.items():
             order = train[np.argsort(difficulty)] if name == "easy first" else train
-            found[name].append(learning_curve(X, np.split(order, edges), test, keep))
+            found[name].append(learning_curve(X, np.split(order, edges), test, keep, eta0))
 
     figure, axes = panels(2)
     for name, runs in found.items():

@@ -28,7 +28,7 @@ AIMS = {
 
 
 def run(quick: bool) -> Report:
-    seeds, rounds = (4, 2) if quick else (12, 4)
+    seeds, rounds = (5, 2) if quick else (12, 4)
     pixels, digits, writers = mnist()
     # A quadratic classifier, so small that its error is near the level.
     z, (i, j) = principal_components(pixels, 16), np.triu_indices(16)

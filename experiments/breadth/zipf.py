@@ -10,7 +10,7 @@ from experiments.report import Report, main, panels
 
 
 def run(quick: bool) -> Report:
-    seeds, doublings = (3, 4) if quick else (5, 7)
+    seeds, doublings = (4, 4) if quick else (5, 7)
     text, sizes = masc(), 3600 * 2 ** np.arange(doublings + 1)
     accuracy = collections.defaultdict(lambda: np.zeros((seeds, len(sizes))))
     served = collections.defaultdict(accuracy.default_factory)

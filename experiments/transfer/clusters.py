@@ -39,7 +39,7 @@ def clusters(x: np.ndarray, test: np.ndarray, rng: np.random.Generator) -> np.nd
 
 
 def run(quick: bool) -> Report:
-    seeds, size, stretches = (4, 3000, [1, 100]) if quick else (8, 8000, [1, 3, 10, 30, 100])
+    seeds, size, stretches = (4, 1500, [1, 100]) if quick else (8, 8000, [1, 3, 10, 30, 100])
     pixels, digits, writers = mnist()
     plain = principal_components(pixels, DIMENSION)
     found = collections.defaultdict(lambda: np.zeros((seeds, len(stretches))))

@@ -43,7 +43,7 @@ def pretrained(blank: Layers, x: np.ndarray, **options: int) -> Layers:
 
 
 def run(quick: bool) -> Report:
-    seeds, steps, sizes = (4, 2000, [300]) if quick else (6, 8000, [100, 300, 1000, 3000, 10_000])
+    seeds, steps, sizes = (6, 2000, [100]) if quick else (6, 8000, [100, 300, 1000, 3000, 10_000])
     pixels, digits, writers = mnist()
     errors = collections.defaultdict(lambda: np.zeros((seeds, len(sizes))))
     for seed in range(seeds):

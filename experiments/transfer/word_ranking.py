@@ -31,7 +31,7 @@ def chunk_loss(network: Any, words: Any, chunks: Any) -> jax.Array:
 
 
 def run(quick: bool) -> Report:
-    seeds, steps, sizes = (3, 1500, [3000]) if quick else (5, 10_000, [1000, 3000, 10_000, 100_000])
+    seeds, steps, sizes = (5, 4000, [1000]) if quick else (5, 10_000, [1000, 3000, 10_000, 100_000])
     task, f1 = conll(WORDS), collections.defaultdict(lambda: np.zeros((seeds, len(sizes))))
     words, test = windows(task.train.words, WIDTH), windows(task.test.words, WIDTH)
     more_text = encode(masc().vocabulary, task.vocabulary)[masc().words]
@@ -41,7 +41,9 @@ def run(quick: bool) -> Report:
         rng = np.random.default_rng(seed)
         blank = window_network(rng, *shape, len(task.chunk_names))
         options = {"seed": seed, "steps": steps, "batch": 256, "corrupt": with_random_centre}
-        ranker = train(ranking_loss, ADAM, window_network(rng, *shape, 1), unlabelled, **options)
+        if seed == 0 or not quick:
+            start = window_network(rng, *shape, 1)
+            ranker = train(ranking_loss, ADAM, start, unlabelled, **options)
         rows = np.roll(np.arange(len(words)), rng.integers(len(words)))  # consecutive text
         starts = {
             "random start": blank,
