@@ -35,7 +35,8 @@ def table(task, loss, l2, epochs):
         cost = LOSSES[loss](task.y * (task.X @ w)).mean() + l2 * w @ w / 2
         return seconds, cost, 100 * np.mean(task.test[1] * (task.test[0] @ w) <= 0)
 
-    sgd(task.X[:100], task.y[:100], loss, l2, 1)  # loads the kernels
+    for solver in (sgd, liblinear):  # loads the code
+        solver(task.X[:500], task.y[:500], loss, l2, 1)
     return {
         "LIBLINEAR": {tolerance: row(liblinear, tolerance) for tolerance in TOLERANCES},
         "SGD": {count: row(sgd, count) for count in epochs},
