@@ -5,6 +5,7 @@ Name cases to run only those: `python -m experiments.benchmarks.linear_auto text
 
 import functools
 import sys
+import time
 import tracemalloc
 import warnings
 from collections.abc import Iterator
@@ -38,11 +39,17 @@ def resampled(name: str) -> Task:
     return task._replace(X=task.X[drawn], y=task.y[drawn])
 
 
-def _fewest_iterations(task: Task, solver: str, goal: float) -> Any:
-    """A peer that stops at about the first iteration whose test loss is under `goal`."""
+def _fewest_iterations(task: Task, solver: str, goal: float, patience: float) -> Any:
+    """A peer that stops at about the first iteration whose test loss is under `goal`.
+
+    It stops short of that once it takes `patience` seconds, which only flatters it.
+    """
     peer = LogisticRegression(C=1 / (ROWS * task.l2), solver=solver, tol=0)
     for iterations in (2, 3, 4, 5, 6, 8, 11, 15, 20, 27, 36, 48, 64):
+        start = time.perf_counter()
         peer.set_params(max_iter=iterations).fit(task.X, task.y)
+        if time.perf_counter() - start > patience:
+            break
         if log_loss(task.y_test, peer.predict_proba(task.X_test)) <= goal:
             break
     return peer
@@ -52,13 +59,14 @@ def against_batch(name: str, task: Task) -> Iterator[Figure]:
     ours = functools.partial(op.fit, task.X, task.y, l2=task.l2)
     goal = SAME_LOSS * ours().evaluate(task.X_test, task.y_test).loss
     calls = {"ours": ours}
+    patience = 2 * best_seconds(calls, repeats=1)["ours"]
     for solver in ("lbfgs", "newton-cholesky"):
-        peer = _fewest_iterations(task, solver, goal)
+        peer = _fewest_iterations(task, solver, goal, patience)
         calls[f"{solver}, {peer.max_iter} iterations"] = functools.partial(peer.fit, task.X, task.y)
-    seconds = best_seconds(calls, repeats=2)
+    seconds = best_seconds(calls, repeats=1)
     yield Figure(f"{name}: auto", own := seconds.pop("ours"), "s")
     fastest = min(seconds, key=seconds.__getitem__)
-    yield Figure(f"{name}: speed-up over {fastest}", seconds[fastest] / own, at_least=1)
+    yield Figure(f"{name}: speed-up over {fastest}, at least", seconds[fastest] / own, at_least=1)
 
 
 def text() -> Iterator[Figure]:

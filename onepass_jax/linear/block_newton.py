@@ -241,6 +241,10 @@ def solve(summary: Summary, held: Held, rule: Rule) -> tuple[Summary, Held]:
     # The margin keeps rounding from deciding the fate of a copy of the row that set the threshold.
     threshold = 1.001 * xp.max(scores[rest], initial=-1) if rule.keep else summary.threshold
     gap = xp.maximum(xp.minimum(summary.rows, max(rule.keep, 32)), summary.rows // rule.pace)
+    if rule.keep:  # with so many rows to a weight, θ hardly moves any more
+        gap = xp.where(
+            summary.rows > max(4 * rule.keep, 500 * summary.theta.size), summary.rows, gap
+        )
     # An early solve, for want of room, moves no date: runs under `vmap` then stay in step.
     due = xp.where(summary.rows < summary.due, summary.due, summary.rows + gap)
     summary = summary._replace(threshold=threshold, due=due)

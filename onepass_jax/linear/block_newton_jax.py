@@ -77,7 +77,7 @@ def proximal_newton(
     """Block proximal Newton for a linear model z = x·params: the rule of `fit` on narrow data.
 
     It keeps a quadratic for the rows so far, except for those whose loss is least like one, and
-    minimises the two together whenever the rows have grown by a quarter. Its covariance tends to
+    minimises the two together from time to time. Its covariance tends to
     H⁻¹GH⁻¹/t. Call it as `tx.update(grads, state, params, example=(x, y))`, with a leading batch
     axis on x and y, as a study does; `grads` is not used. The parameters move only at those times,
     so read the answer with `proximal_newton_params`. The batch size changes no result, and a study

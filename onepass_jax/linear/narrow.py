@@ -33,7 +33,7 @@ def _cholesky(matrix: np.ndarray) -> np.ndarray:
 
 
 def _solve_lower(lower: np.ndarray, right: np.ndarray, trans: int = 0) -> np.ndarray:
-    return scipy.linalg.solve_triangular(lower, right, trans, lower=True, check_finite=False)
+    return scipy.linalg.lapack.dtrtrs(lower.T, right, trans=1 - trans)[0]  # the wrapper is slow
 
 
 _NUMPY = Backend(_while_loop, _cholesky, _solve_lower)

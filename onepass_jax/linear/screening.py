@@ -45,7 +45,8 @@ def dense(rows: Rows, offsets: np.ndarray, summary: Summary, loss: Loss, room: i
         with np.errstate(all="ignore"):
             np.add(hessian, factors.T @ factors, out=hessian)
 
-    # Squaring one tile's factors takes as long as screening the next, so the two overlap.
+    # Squaring one tile's factors takes as long as screening the next, so the two overlap, unless
+    # the rows are so short that handing a tile over costs more.
     with ThreadPoolExecutor(1) as pool:
         squaring = None
         while used < rows.size and held < room:
@@ -59,7 +60,7 @@ def dense(rows: Rows, offsets: np.ndarray, summary: Summary, loss: Loss, room: i
             used, held = used + done, held + new
             if squaring is not None:
                 squaring.result()
-            if used == rows.size or held == room:
+            if used == rows.size or held == room or size < 32:
                 square(factors[:done, :size])
             else:
                 squaring = pool.submit(square, factors[:done, :size])

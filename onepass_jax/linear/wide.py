@@ -31,6 +31,7 @@ class Wide:
         members = (min(len(state["block"]), size - 1),)
         check_shapes(state, block | {"table": (self.width, 2, outputs), "block": members})
         check_shapes(state, {"precision": (self.width,), "block_precision": (size,)})
+        check_shapes(state, {"offsets": (min(len(state["offsets"]), self.width),)})
 
     @staticmethod
     def blank(

@@ -54,7 +54,8 @@ def _assess(
     if not is_finite(z):
         sums[0] = math.nan
     z, e = min(z, POISSON_CAP) if loss == POISSON else z, math.sqrt(3 * variance)
-    value, (g, h) = scalar_loss(loss, z, y)[0], derivatives(loss, width, z, y)
+    value, g = scalar_loss(loss, z, y)
+    g, h = (g, abs(g) * (1 - abs(g))) if loss == LOG else derivatives(loss, width, z, y)
     sums[0] += weight * value
     surely_easy = loss == LOG and weight * _LOG_THIRD_DERIVATIVE * e**3 <= threshold
     if not surely_easy and not weight * _hardness(screen, z, y, e, g, h) <= threshold:
@@ -65,6 +66,17 @@ def _assess(
         h = max(h, 2 * abs(g) * e / (e + abs(z - y) + (width if loss == HINGE else 1.0)) ** 2)
     sums[1] += weight * value
     return False, weight * g, weight * h
+
+
+@helper
+def _variance(probes: Any, x: Any) -> float:
+    """The seven draws of the sketch are spelled out, so that they share one loop."""
+    a = b = c = d = e = f = g = 0.0
+    for j in range(len(x)):
+        a, b, c = a + probes[1, j] * x[j], b + probes[2, j] * x[j], c + probes[3, j] * x[j]
+        d, e, f = d + probes[4, j] * x[j], e + probes[5, j] * x[j], f + probes[6, j] * x[j]
+        g += probes[SKETCH, j] * x[j]
+    return a**2 + b**2 + c**2 + d**2 + e**2 + f**2 + g**2
 
 
 @lean_kernel
@@ -83,7 +95,7 @@ def dense_screen(
 ) -> tuple[int, int]:
     """`probes` is (1 + SKETCH, columns). Row i of `factors` gets √h·(1, x), for BLAS to square."""
     held, size, start = 0, X.shape[1] * X.itemsize, np.intp(X.ctypes.data)
-    ahead, here = 2 + 2048 // (64 + size), np.intp(gradient.ctypes.data)
+    ahead = 2 + 2048 // (64 + size)
     for i, row in enumerate(order):
         later = order[min(i + ahead, len(order) - 1)]
         if size <= 256:
@@ -92,9 +104,8 @@ def dense_screen(
         x[0] = 1
         for j in range(X.shape[1]):
             x[1 + j] = X[row, j] - offsets[j]
-        z, variance = simd.dot(probes[0], x, upcoming), 0.0
-        for s in range(0 if screen.loss == SQUARED else SKETCH):
-            variance += simd.dot(probes[1 + s], x, here) ** 2
+        z = simd.dot(probes[0], x, upcoming)
+        variance = 0.0 if screen.loss == SQUARED else _variance(probes, x)
         is_hard, g, h = _assess(screen, z, variance, y[i], weights[i], sums)
         simd.add_multiple(gradient, x, g, upcoming + size // 2)
         root = math.sqrt(h)
