@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import scipy.special
 from matplotlib.axes import Axes
+from matplotlib.ticker import NullFormatter
 
 from onepass_jax.plots.style import axes_or_new, literal, series_style
 
@@ -59,6 +60,7 @@ def _plot_against_t(
         ax.fill_between(t, *band, color=style["color"], alpha=0.2, lw=0)
     handles.append(ax.axhline(ideal, color="black", ls="--", lw=1.1, zorder=1))
     ax.set(xscale="log", xlabel="examples seen, $t$", title=literal(title))
+    ax.xaxis.set_minor_formatter(NullFormatter())
     labels = [literal(each.label) for each in series]
     ax.legend(handles, [*labels, ideal_label], fontsize="small", frameon=False)
     return ax

@@ -51,8 +51,9 @@ def plot_rates(
         explain(rf"tr $H^{{-1}}GH^{{-1}}$ = {efficient_limit:.4g}", "--")
     ax.set(xscale="log", yscale="log", title=literal(title), xlabel="examples seen, $t$")
     ax.set_ylabel(r"$t \cdot E\,|w_t - w^*|^2$, with 95% band")
+    ax.xaxis.set_minor_formatter(NullFormatter())
     _frame_the_limits(ax, rates, efficient_limit)
-    ax.legend(handles, labels, fontsize="small", frameon=False, loc="upper right")
+    ax.legend(handles, labels, fontsize="small", frameon=False, loc="best")
     return ax
 
 

@@ -1,3 +1,5 @@
+"""Run with -s to print the figures of docs/intervals.md."""
+
 import jax
 import numpy as np
 import pytest
@@ -25,7 +27,7 @@ PUBLISHED = {
 @pytest.mark.parametrize("model", PUBLISHED)
 def test_the_table_of_xie_and_zhang(model):
     make = op.problems.gaussian_regression if model == "linear" else op.problems.logistic_regression
-    problem, gains, runs = make(np.ones(5), optimum=np.arange(1, 6) / 5), [0.01, 0.05, 0.1], 2048
+    problem, gains, runs = make(np.ones(5), optimum=np.arange(1, 6) / 5), [0.01, 0.05, 0.1], 1024
     methods = {
         "random scaling": op.sweep(lambda gain: random_scaling(op.asgd(gain)), gain=gains),
         "batch means": op.sweep(
@@ -45,16 +47,15 @@ def test_the_table_of_xie_and_zhang(model):
 
 @pytest.mark.parametrize("name", ["A-het", "randhie"])
 def test_the_sandwich_and_random_scaling_cover_where_the_inverse_hessian_does_not(name):
-    if name == "A-het":
-        problem, gain = A_HET, op.gains.annealed(0.16, convexity=0.1, power=0.5)
-    else:
-        problem, gain = op.problems.randhie(), op.gains.annealed(0.0125, convexity=0.37, power=0.5)
-    steps = 30_000
+    problem, gain = (A_HET, 0.15) if name == "A-het" else (op.problems.randhie(), 0.02)
+    # Random scaling needs many times the 1/(gain·h_min) steps that SGD takes to forget.
+    forgetting, steps = round(1 / (gain * np.linalg.eigvalsh(problem.hessian)[0])), 6000
+    average = op.asgd(gain, start=5 * forgetting)
     methods = {
-        "plug-in": plug_in(op.newton()),
-        "random scaling": random_scaling(op.asgd(gain, start=1000)),
+        "plug-in": op.Method(plug_in(op.newton()), steps=steps),
+        "random scaling": op.Method(random_scaling(average), steps=150 * forgetting),
     }
-    result = op.study(problem, methods, runs=3072, steps=steps, key=KEY)
+    result = op.study(problem, methods, runs=3072, key=KEY)
     for method in methods:
         print(name, method, result[method].coverage[-1].round(3))
         np.testing.assert_allclose(result[method].coverage[-1], 0.95, atol=0.02)

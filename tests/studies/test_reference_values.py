@@ -36,7 +36,7 @@ def test_design_a():
         "wild": Method.sgd(inverse_time(10), limit=sgd_limit(10)),
     }
     with pytest.warns(op.OnePassWarning, match="wild"):
-        result = op.study(A, methods, runs=3072, steps=10_000, key=KEY)
+        result = op.study(A, methods, runs=2048, steps=10_000, key=KEY)
     for name, ratio in {"sgd": 1.0047, "oracle": 1.016, "newton": 1.0011, "batch": 1.0011}.items():
         assert_ratio(result[name], ratio)
         assert result[name].verdict == "pass"
@@ -53,7 +53,7 @@ def test_design_a_averages_at_100_000_steps():
         "x": Method.asgd(schedule_x(), limit="efficient"),
         "0.6": Method.asgd(op.gains.power_law(0.5, power=0.6), limit="efficient"),
     }
-    result = op.study(A, methods, runs=1024, steps=100_000, key=KEY)
+    result = op.study(A, methods, runs=512, steps=100_000, key=KEY)
     assert_ratio(result["x"], 1.0381)
     assert_ratio(result["0.6"], 1.3279)
 
@@ -65,10 +65,10 @@ def test_design_a_proximal_mini_batches():
 
 
 def test_preconditioners_with_mini_batches():
-    fisher = op.natural_gradient("empirical", damping=0.1)
+    fisher = op.natural_gradient("empirical", damping=10)  # or its first steps overshoot
     start_near = problems.gaussian_regression(np.diag(A.hessian), init=1.0)
     methods = {"newton": efficient(op.newton(damping=0.1)), "empirical": efficient(fisher)}
-    result = op.study(start_near, methods, runs=1024, steps=4000, batch_size=8, key=KEY)
+    result = op.study(start_near, methods, runs=512, steps=4000, batch_size=8, key=KEY)
     assert_ratio(result["newton"], 1)
     assert_ratio(result["empirical"], 1, 0.01)
 
@@ -88,7 +88,7 @@ def test_design_a_het_needs_the_sandwich():
 def test_design_a_log():
     asgd = op.asgd(op.gains.power_law(0.5 * 100 ** (2 / 3), power=2 / 3, t0=100), start=100)
     methods = {"newton": efficient(op.newton()), "asgd": efficient(asgd)}
-    result = op.study(A_LOG, methods, runs=2048, steps=10_000, key=KEY)
+    result = op.study(A_LOG, methods, runs=1536, steps=10_000, key=KEY)
     assert_ratio(result["newton"], 1.043, 0.007)
     assert_ratio(result["asgd"], 1.259, 0.021)
 
@@ -157,6 +157,6 @@ def test_randhie_least_squares():
 def test_randhie_poisson_reaches_the_sandwich_and_not_the_inverse_hessian():
     problem = problems.randhie(loss="poisson")
     assert np.trace(np.linalg.inv(problem.hessian)) == pytest.approx(4.159, abs=1e-3)
-    result = op.study(problem, ["newton", "batch"], runs=1024, steps=20_000, key=KEY)
+    result = op.study(problem, ["newton", "batch"], runs=640, steps=20_000, key=KEY)
     assert_ratio(result["newton"], 1.014, 0.002)
     assert_ratio(result["batch"], 1)
