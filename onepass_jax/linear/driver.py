@@ -17,7 +17,7 @@ from onepass_jax.linear.epochs import Recorder
 from onepass_jax.linear.inputs import Chunk
 from onepass_jax.linear.learner import Outcome
 from onepass_jax.linear.methods import learner_class
-from onepass_jax.linear.model import LinearModel
+from onepass_jax.linear.model import LinearModel, check_frame, check_width
 from onepass_jax.linear.settings import Settings, check_number
 from onepass_jax.linear.sources import Source, as_source
 from onepass_jax.linear.trainer import Trainer
@@ -114,7 +114,10 @@ def fit(
             'groups is for the intervals of arrays. Pass X, y and intervals="plug-in".'
         )
     if target is not None and not isinstance(X, str | os.PathLike):
-        raise InputError("target names a column of a file. Give a path, or pass it to the Stream.")
+        raise InputError(
+            "target names a column of a file. Give a path, or pass it to the Stream. For a frame, "
+            "call fit(frame.drop(columns=target), frame[target])."
+        )
     if files.is_file(X):
         stream = files.as_stream(X, y, sample_weight, target=target)
         source = files.training_source(stream, settings, classes)
@@ -134,7 +137,8 @@ def fit(
     )
     trainer, names = Trainer(settings, classes), first.feature_names
     schema = source.schema or files.plain_schema(first.X.shape[1], names, classes)
-    test_source = None if test is None else _test_source(test, trainer, schema)
+    width = first.X.shape[1] if source.rows else None  # a stream may grow wider
+    test_source = None if test is None else _test_source(test, trainer, schema, width)
     if test_source is not None and not test_source.repeatable and epochs > 1:
         raise InputError("A long test file in a pipe can be read only once. Save it to a file.")
 
@@ -183,14 +187,17 @@ def _run(
     return outcome
 
 
-def _test_source(test: Any, trainer: Trainer, schema: Schema) -> Source:
+def _test_source(test: Any, trainer: Trainer, schema: Schema, width: int | None) -> Source:
     if files.is_file(test):
         stream = files.as_stream(test)
         return files.held_out_source(stream, trainer.settings, trainer.classes, schema)
     test = tuple(test) if isinstance(test, Dataset) else test
     if not isinstance(test, tuple | list) or len(test) not in (2, 3):
         raise InputError("test must be a pair (X, y), or a file.")
+    check_frame(test[0], schema)
     source = as_source(*test, feature_names=schema.feature_names)
     for chunk in source.chunks():  # better now than after the first epoch
         labels.check_targets(chunk, trainer.settings.loss, trainer.classes)
+        if width is not None:
+            check_width(chunk.X, width, stacklevel=4)
     return source

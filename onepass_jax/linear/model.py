@@ -21,12 +21,33 @@ from onepass_jax.linear.labels import loss_for
 from onepass_jax.linear.learner import Outcome, State, prefixed, section
 from onepass_jax.linear.losses import softmax
 from onepass_jax.linear.methods import learner_class
-from onepass_jax.linear.rows import Rows
+from onepass_jax.linear.rows import Matrix, Rows
 from onepass_jax.linear.settings import Settings
 from onepass_jax.linear.sources import as_source
 from onepass_jax.linear.trainer import Trainer
 
 _KIND, _VERSION = "linear model", 1
+
+
+def check_frame(X: Any, schema: Schema) -> None:
+    """Refuse a frame that holds a file's columns, where the model needs its features."""
+    names = column_names(X)
+    if names and (schema.scale or set(names) & set(schema.categories)):
+        change = "scaled" if schema.scale else "encoded"
+        raise InputError(
+            f"The model was fitted to {change} features, and a frame would not be {change}. Save "
+            "it as CSV or Parquet, and pass the path."
+        )
+
+
+def check_width(X: Matrix, width: int, *, stacklevel: int) -> None:
+    if isinstance(X, np.ndarray) and X.shape[1] != width:
+        warnings.warn(
+            f"X has {X.shape[1]} columns and the model has {width}. The last ones count as zero "
+            "where either lacks them. Check that the columns line up.",
+            OnePassWarning,
+            stacklevel=stacklevel,
+        )
 
 
 @dataclasses.dataclass(repr=False, eq=False)
@@ -171,19 +192,9 @@ class LinearModel:
         if files.is_file(X):
             passes = passes_of(files.as_stream(X), self.schema, missing="impute", labelled=False)
             return np.concatenate([self._scores(chunk) for chunk, _ in passes.chunks(None)])
-        if self.schema.scale and column_names(X):
-            raise InputError(
-                "The model was fitted to scaled features, and a frame would not be scaled. Save it "
-                "as CSV or Parquet, and pass the path."
-            )
+        check_frame(X, self.schema)
         X = as_matrix(X, self.feature_names)
-        if isinstance(X, np.ndarray) and X.shape[1] != self.coef.shape[-1]:
-            warnings.warn(
-                f"X has {X.shape[1]} columns and the model has {self.coef.shape[-1]}. The last "
-                "ones count as zero where either lacks them. Check that the columns line up.",
-                OnePassWarning,
-                stacklevel=3,
-            )
+        check_width(X, self.coef.shape[-1], stacklevel=4)
         unused = np.empty(X.shape[0])
         rows = Rows(X, np.arange(X.shape[0]), unused, unused)
         return evaluation.checked_scores(rows, self._outcome.theta)
@@ -213,7 +224,10 @@ class LinearModel:
             stream = files.as_stream(X, y, sample_weight)
             source = files.held_out_source(stream, self._settings, self.classes, self.schema)
         else:
+            check_frame(X, self.schema)
             source = as_source(X, y, sample_weight, feature_names=self.feature_names)
+            for chunk in source.chunks() if source.rows else ():  # a stream's width may vary
+                check_width(chunk.X, self.coef.shape[-1], stacklevel=3)
         theta = self._outcome.theta
         return evaluation.evaluate(theta, source.chunks(), self._settings, self.classes)
 
@@ -222,13 +236,14 @@ class LinearModel:
         if self._state is None:
             raise InputError(
                 'This model cannot go on learning: it was fitted with method="batch" or groups, or '
-                "saved with resumable=False. Fit again on all the rows."
+                "saved with resumable=False, as `onepass fit` does. Fit again on all the rows."
             )
         recorder = Recorder(list(self.history), test=None, track_cost=False)
         if files.is_file(X):
             stream = files.as_stream(X, y, sample_weight)
             source = files.training_source(stream, self._settings, self.classes, self.schema)
         else:
+            check_frame(X, self.schema)
             source = as_source(X, y, sample_weight, feature_names=self.feature_names)
         trainer = Trainer.restore(self._settings, self.classes, self._state)
         trainer.begin_pass(repeat=False)
