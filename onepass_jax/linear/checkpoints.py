@@ -96,14 +96,16 @@ class Checkpoint:
 
 
 def _checksum(chunk: Chunk, before: int) -> int:
-    """Of the targets and weights, and of X's bits summed by column, which costs far less."""
+    """Of the targets and weights. Of X, at far less cost: its bits summed by column, and a sample
+    of its rows, which shows their order.
+    """
     X = chunk.X
     arrays: list[Any] = [X] if isinstance(X, np.ndarray) else [X.data, X.indices, X.indptr]
     parts = [np.array(X.shape, np.int64), chunk.y]
     for array in arrays:
         bits = array if array.itemsize <= 8 else array.astype(np.float64)
         bits = bits.view(f"u{bits.itemsize}")
-        parts.append(bits.sum(0, dtype=bits.dtype, keepdims=True))
+        parts += [bits.sum(0, dtype=bits.dtype, keepdims=True), bits[:: 1 + len(bits) // 32]]
     for part in parts + ([] if chunk.weights is None else [chunk.weights]):
         before = zlib.crc32(part.tobytes(), before)
     return before

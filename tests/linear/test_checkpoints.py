@@ -160,3 +160,11 @@ def test_real_kills_of_the_command_lose_nothing(sample, tmp_path):
     subprocess.run([*resumable, "--model", tmp_path / "resumed"], check=True)
     subprocess.run([*command, "--model", tmp_path / "whole"], check=True)
     assert_same(*(op.LinearModel.load(tmp_path / name) for name in ("resumed", "whole")))
+
+
+@pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array])
+def test_rows_of_x_in_another_order_are_refused(sample, tmp_path, form):
+    X, y = sample()
+    op.fit(form(X[::-1]), y, checkpoint=tmp_path / "state")  # out of line with y, by mistake
+    with pytest.raises(op.InputError, match="other rows"):
+        op.fit(form(X), y, checkpoint=tmp_path / "state")
