@@ -21,6 +21,8 @@ _DOUBTS_OF_COLUMNS = (
     "Collinear, so told apart by l2 alone, and their intervals say nothing of each one's own "
     "effect: {}. Drop the redundant columns.",
     f"Not zero in under {_FEW} rows, so their intervals are too short: {{}}. Merge or drop them.",
+    "No finite estimate, as where a category has one class only or no count above 0, so given "
+    "infinite intervals: {}. Merge or drop them, or set l2 above 0.",
     "Over a standard error from the optimum, so their intervals cover too little: {}. Add epochs, "
     'or use method="auto".',
 )
@@ -64,6 +66,8 @@ def check_supported(settings: Settings, outputs: int, width: int) -> None:
             f"Intervals are for a number or two classes, and there are {outputs} classes. Fit one "
             "class against the rest."
         )
+    if not width and not settings.fit_intercept:
+        raise InputError("There is no feature and no intercept to give an interval for. Add one.")
     if width > most:
         raise InputError(
             f'Plug-in intervals keep full matrices, so with method="{settings.method}" they take '
@@ -72,7 +76,8 @@ def check_supported(settings: Settings, outputs: int, width: int) -> None:
 
 
 def parameter_names(features: Sequence[str] | None, width: int, intercept: bool) -> list[str]:
-    return [*(features or (f"x{j}" for j in range(width))), *["intercept"] * intercept]
+    named = list(features or ())  # `partial_fit` may have added columns with no name
+    return named + [f"x{j}" for j in range(len(named), width)] + ["intercept"] * intercept
 
 
 def from_sums(sums: State, settings: Settings, features: Sequence[str] | None) -> Intervals:
@@ -98,8 +103,10 @@ def from_sums(sums: State, settings: Settings, features: Sequence[str] | None) -
         by_group = sums["group_gradients"] + np.outer(sums["group_masses"], shrink)
         errors, groups = by_group[:, shown] @ bread.T, len(by_group)
         covariance = errors.T @ errors * groups / max(groups - 1, 1)
-    variances = np.where(unsettled, np.inf, np.maximum(np.diag(covariance), 0))
-    covariance[unsettled] = covariance[:, unsettled] = 0
+    endless = _endless(sums, settings, bread @ sums["hessian"][block] @ bread.T, independent)
+    infinite = unsettled | endless
+    variances = np.where(infinite, np.inf, np.maximum(np.diag(covariance), 0))
+    covariance[infinite] = covariance[:, infinite] = 0
     np.fill_diagonal(covariance, variances)
     ratio = np.divide(independent, variances, out=np.ones(len(shown)), where=variances > 0)
 
@@ -107,7 +114,7 @@ def from_sums(sums: State, settings: Settings, features: Sequence[str] | None) -
     rare = (sums["entries"][shown] < _FEW) & ~collinear & (rows > _FEW)
     step = bread @ (sums["gradient"] - sums["pull"] + sums["mass"] * shrink)[shown]
     astray = (step**2 > variances) & (settings.method == "asgd")  # the others say so themselves
-    flags = (unsettled, collinear & ~unsettled, rare, astray)
+    flags = (unsettled, collinear & ~unsettled, rare, endless & ~unsettled, astray)
     doubts = [
         doubt.format(_listed(names[flag]))
         for doubt, flag in zip(_DOUBTS_OF_COLUMNS, flags, strict=True)
@@ -127,6 +134,16 @@ def _solved(hessian: np.ndarray, contrasts: np.ndarray) -> tuple[np.ndarray, np.
     return (turned[:, ~null] / values[~null]) @ vectors[:, ~null].T / sizes, reaches
 
 
+def _endless(
+    sums: State, settings: Settings, inverse: np.ndarray, variances: np.ndarray
+) -> np.ndarray:
+    """Which parameters run off to infinity. Along them G ~ p² vanishes faster than H ~ p."""
+    if settings.l2 or settings.loss not in ("log", "poisson"):
+        return np.zeros(len(variances), bool)
+    usual = np.diag(inverse) * sums["square_slope"] * sums["square_mass"] / sums["mass"]
+    return variances * sums["hessian"][0, 0] < 1e-3 * usual
+
+
 def _listed(names: np.ndarray) -> str:
     return ", ".join(names[:20]) + (f" and {len(names) - 20} more" if len(names) > 20 else "")
 
@@ -140,8 +157,10 @@ def _doubts_of_rows(sums: State, parameters: int, groups: int | None) -> list[st
         )
     if groups is not None and groups < 3 * _FEW:
         doubts.append(f"{groups} groups are few, so the intervals are too short. Use more groups.")
-    # What summing rows at earlier estimates added to Σg², against Σg² itself.
-    if (
+    # What summing rows at earlier estimates added to Σg², against Σg² itself. In an exact fit,
+    # both are only rounding.
+    theta = sums["theta"]
+    if sums["drift"] > 1e-12 * (theta @ sums["hessian"] @ theta) and (
         sums["drift"] * sums["square_curvature"]
         > 0.1 * sums["square_slope"] * sums["hessian"][0, 0]
     ):

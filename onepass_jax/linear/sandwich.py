@@ -45,6 +45,7 @@ class Sandwich:
         pull, drift: Σ w·h·x·e and Σ w·h·e², where e is the score at which a row was summed less its
             score at `theta`.
         metric: M, such that |Mx|² is the variance of the score of x, up to a factor.
+        unit: The first row's weight. All are divided by it, so that their squares stay in range.
         X, y, weights: The rows that wait: first `kept` centred ones, then the block being filled.
     """
 
@@ -126,7 +127,8 @@ class Sandwich:
         X[:, 1:] = piece.dense(X.shape[1] - 1)
         self.state["entries"] = self.state["entries"] + np.count_nonzero(X, axis=0)
         self.state["rows"] += piece.size
-        return Block(X, piece.y, piece.weights)
+        unit = self.state.setdefault("unit", piece.weights[0])
+        return Block(X, piece.y, piece.weights / unit)
 
     def _centred(self) -> Block:
         state, block = self.state, self._waiting(0)

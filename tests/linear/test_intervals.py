@@ -149,7 +149,7 @@ def test_doubtful_intervals_bring_a_warning():
         ({"loss": "hinge"}, "curvature"),
         ({"method": "sgd"}, "plain SGD"),
         ({"y": np.arange(60) % 3}, "3 classes"),
-        ({"X": np.eye(60, 1024)}, "at most 1,023 features"),
+        ({"X": np.eye(60, 1025)}, "at most 1,024 features"),
         ({"intervals": "bootstrap"}, "op.inference"),
         ({"intervals": None, "groups": np.arange(60)}, "groups is for"),
         ({"groups": np.arange(59)}, "each of the 60 rows"),
@@ -189,3 +189,37 @@ def test_format_version_1_keeps_its_intervals_and_goes_on():
     np.testing.assert_allclose(model.stderr, reference(X[:40], y[:40], "squared").bse, rtol=1e-4)
     model.partial_fit(X[40:], y[40:])
     np.testing.assert_allclose(model.stderr, reference(X, y, "squared").bse, rtol=1e-4)
+
+
+@pytest.mark.parametrize("unit", [1e-170, 1e170])
+def test_weights_may_be_too_extreme_to_square(unit):
+    X, y = misspecified("squared", rows=6000)
+    weights = 1.0 + np.arange(len(y)) % 3
+    plain, scaled = (fit(X, y, loss="squared", sample_weight=weights * u) for u in (1, unit))
+    np.testing.assert_allclose(scaled.stderr, plain.stderr, rtol=1e-3)
+
+
+@pytest.mark.parametrize("method", ["auto", "batch"])
+@pytest.mark.parametrize("loss", ["log", "poisson"])
+def test_a_category_with_no_finite_estimate_is_named(loss, method):
+    X, y = misspecified(loss, rows=9000)
+    with pytest.warns(op.OnePassWarning, match="No finite estimate.*: x3\\."):
+        model = fit(X, np.where(X[:, 3], 0, y), loss=loss, method=method)
+    assert np.isinf(model.stderr).tolist() == [False, False, False, True, False]
+
+
+def test_an_exact_fit_is_not_taken_for_sorted_rows():
+    X, _ = misspecified("squared", rows=9000)
+    assert fit(X, X @ [1, 2, 3, 4], loss="squared").stderr.max() < 1e-3
+
+
+def test_a_later_column_with_no_name_is_given_one():
+    X, y = misspecified("squared", rows=500)
+    model = fit(pd.DataFrame(X[:, :2], columns=["a", "b"]), y, loss="squared")
+    lines = str(model.partial_fit(X[:, :3], y).summary()).splitlines()
+    assert [line.split()[0] for line in lines[2:]] == ["a", "b", "x2", "intercept"]
+
+
+def test_intervals_need_a_parameter():
+    with pytest.raises(op.InputError, match="no feature and no intercept"):
+        fit(np.empty((20, 0)), np.arange(20.0), loss="squared", fit_intercept=False)
