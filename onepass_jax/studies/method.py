@@ -14,6 +14,7 @@ from onepass_jax import theory
 from onepass_jax.core.errors import InputError
 from onepass_jax.problems import Problem
 from onepass_jax.transforms import optimizers
+from onepass_jax.transforms.arguments import require_transform
 
 Limit = Literal["efficient"] | ArrayLike | Callable[[Problem], ArrayLike | None] | None
 ExactCurve = Callable[[Problem, np.ndarray, int], theory.Curve | None]
@@ -51,11 +52,7 @@ class Method:
     exact: ExactCurve | None = None
 
     def __post_init__(self) -> None:
-        if not (hasattr(self.transform, "init") and hasattr(self.transform, "update")):
-            raise InputError(
-                f"A method must be an optax transform, but is {self.transform!r}. "
-                "If it is a factory, call it first: optax.adam(1e-3), not optax.adam."
-            )
+        require_transform("A method", self.transform)
 
     @classmethod
     def sgd(

@@ -35,6 +35,14 @@ def check_range(
         raise InputError(f"{name} must be at least {at_least}, but is {value}.")
 
 
+def require_transform(name: str, transform: Any) -> None:
+    if not (hasattr(transform, "init") and hasattr(transform, "update")):
+        raise InputError(
+            f"{name} must be an optax transform, but is {transform!r}. "
+            "If it is a factory, call it first: optax.adam(1e-3), not optax.adam."
+        )
+
+
 def require_params(params: Any, transform: str) -> None:
     if params is None:
         raise InputError(

@@ -9,7 +9,13 @@ import optax
 from jax.flatten_util import ravel_pytree
 
 from onepass_jax.core.errors import InputError
-from onepass_jax.transforms.arguments import Number, check_range, is_traced, require_params
+from onepass_jax.transforms.arguments import (
+    Number,
+    check_range,
+    is_traced,
+    require_params,
+    require_transform,
+)
 from onepass_jax.transforms.running_mean import RunningMean
 
 State = TypeVar("State")
@@ -39,7 +45,8 @@ def averaged(
         inner: Any optax transform.
         start: s. The mean covers the iterates after step s; until then it follows the iterate.
         decay: γ. Iterate t gets a weight that grows as t^γ: 0 is the uniform mean, and more
-            forgets the start faster at the price of (γ+1)²/(2γ+1) times the variance.
+            forgets the start faster at the price of (γ+1)²/(2γ+1) times the variance. It is not
+            the decay of a moving average, which `optax.ema` keeps.
 
     Examples:
         >>> tx, w = averaged(optax.sgd(0.5)), jnp.array(8.0)
@@ -50,7 +57,13 @@ def averaged(
         >>> float(averaged_params(state))
         3.0
     """
+    require_transform("What is averaged", inner)
     check_range("start", start, at_least=0)
+    if not is_traced(start) and np.any((np.asarray(start) > 0) & (np.asarray(start) < 1)):
+        raise InputError(
+            f"start counts steps, but is {start}. For a share of the training, multiply it by the "
+            "number of steps."
+        )
     check_range("decay", decay, at_least=0)
     # In NumPy it stays a number that a wrapper can check, even under jit.
     recorded_decay = jnp.float32(decay) if is_traced(decay) else np.asarray(decay, np.float32)

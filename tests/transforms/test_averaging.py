@@ -69,3 +69,10 @@ def test_bad_input_is_named():
         op.asgd(0.1, start=-1)
     with pytest.raises(op.InputError, match="gain must be a finite number"):
         op.gains.inverse_time(float("nan"))
+
+
+def test_a_factory_and_a_share_of_the_training_are_refused():
+    with pytest.raises(op.InputError, match="call it first"):
+        op.averaged(optax.adam)
+    with pytest.raises(op.InputError, match="start counts steps"):
+        op.averaged(optax.adam(0.1), start=0.75)
