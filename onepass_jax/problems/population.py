@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from onepass_jax import theory
+from onepass_jax.core.errors import InputError
 from onepass_jax.core.matrices import positive_definite
 from onepass_jax.problems.optimum import Cost, minimise
 from onepass_jax.theory.derivatives import (
@@ -77,7 +78,7 @@ def truth_of_samples(
     if optimum is None:
         first = next(iter(groups()))
         rough = minimise(mean_cost(loss, init, lambda: [first]), flatten(init))
-        h = positive_definite("The Hessian H", theory.hessian(loss, unflatten(rough, init), first))
+        h = _invertible(theory.hessian(loss, unflatten(rough, init), first))
         # The first group's Hessian is close enough to steer by, and far cheaper than them all.
         optimum = minimise(mean_cost(loss, init, groups)._replace(hessian=lambda _: h), rough)
         optimum_samples = samples
@@ -93,10 +94,19 @@ def truth_of_samples(
         ]
     )
     count, total = len(by_group), by_group.sum(axis=0)
-    h, g = positive_definite("The Hessian H", total[0] / count), total[1] / count
+    h, g = _invertible(total[0] / count), total[1] / count
     traces = [np.trace(theory.sandwich(*(total - left_out) / (count - 1))) for left_out in by_group]
     stderr = np.sqrt(count - 1) * np.std(traces) / (np.mean(traces) or 1)
     return Truth(optimum, h, g, optimum_samples, float(stderr))
+
+
+def _invertible(hessian: np.ndarray) -> np.ndarray:
+    if not hessian.any():
+        raise InputError(
+            "The Hessian H is zero, and so singular, as for an absolute, hinge or quantile loss: "
+            "JAX cannot see the curvature of a corner. Round it, or pass optimum= and hessian=."
+        )
+    return positive_definite("The Hessian H", hessian)
 
 
 def hessian_square(loss: Any, flat: jax.Array, middle: jax.Array) -> jax.Array:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple
 
@@ -11,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from onepass_jax import theory
-from onepass_jax.core.errors import InputError, check_count
+from onepass_jax.core.errors import InputError, OnePassWarning, check_count
 from onepass_jax.core.matrices import positive_definite, symmetric_matrix
 from onepass_jax.problems.population import (
     Truth,
@@ -105,6 +106,9 @@ class Problem:
         self._sharper: dict[int, Truth] = {}
         self._given = _checked_truth(self.init, optimum, hessian, gradient_covariance)
         self._example_size = self._check_shapes()
+        if sample is not None and _ignores_key(sample):
+            message = "sample(key) ignores its key, so every example is the same. Use jax.random: "
+            warnings.warn(message + "NumPy would draw only once.", OnePassWarning, stacklevel=2)
 
     def __repr__(self) -> str:
         return f"<Problem {self.name!r} with {self.size} parameters>"
@@ -234,6 +238,12 @@ def _checked_truth(init: Any, optimum: Any, hessian: Any, covariance: Any) -> di
         if np.linalg.eigvalsh(covariance)[0] < -1e-6 * np.abs(covariance).max():
             raise InputError("gradient_covariance has a negative eigenvalue, so it is none.")
     return {"optimum": optimum, "hessian": hessian, "gradient_covariance": covariance}
+
+
+def _ignores_key(sample: Callable[[jax.Array], Any]) -> bool:
+    program = jax.make_jaxpr(lambda key: sample(key))(jax.random.key(0)).jaxpr
+    read = [*program.outvars, *(value for step in program.eqns for value in step.invars)]
+    return not any(value is program.invars[0] for value in read)
 
 
 def _sample_each(sample: Any, key: jax.Array, shape: tuple[int, ...]) -> Any:
