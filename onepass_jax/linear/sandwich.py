@@ -51,7 +51,7 @@ class Sandwich:
 
     def __init__(self, settings: Settings, state: State | None = None) -> None:
         self.settings = settings
-        self.state = state or (
+        self.state: State = state or (
             {name: np.zeros(1) for name in _VECTORS}
             | {name: np.zeros((1, 1)) for name in _MATRICES}
             | dict.fromkeys((*_NUMBERS, "kept"), 0)

@@ -94,7 +94,7 @@ class Trainer:
             self.sandwich.add(piece, self._estimate)
 
     def _estimate(self) -> np.ndarray:
-        theta = self.learner and self.learner.current_theta()
+        theta = None if self.learner is None else self.learner.current_theta()
         assert theta is not None  # `check_supported` has seen to that
         return theta
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -58,7 +58,7 @@ def make_plans(problem: Problem, methods: Any, steps: int | None, batch_size: in
         plans.append(
             Plan(
                 name=name,
-                build=build or FixedMethod.of(method),
+                build=build or cast(Build, FixedMethod.of(method)),
                 settings=settings,
                 first_step=first,
                 record_steps=tuple(t for t in _log_spaced(horizon) if t > first),
