@@ -196,7 +196,7 @@ class Narrow:
         if len(held.y):
             summary, held = block_newton.solve(summary, held, self.rule)
         hessian = block_newton.fold(summary, self.loss.smoothed(summary.width), held).hessian
-        shift = np.eye(1 + self.width)
+        shift: np.ndarray = np.eye(1 + self.width)
         shift[0, 1:] = self.state["offsets"]
         shift = np.kron(shift, np.eye(self.loss.outputs))
         return self.uncentred(summary.theta), shift.T @ hessian @ shift
