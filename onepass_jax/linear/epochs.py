@@ -55,5 +55,6 @@ class Recorder:
                 trainer.feed(chunk, advance=bar.update, last=len(chunk.y) == source.rows)
         outcome = trainer.end_pass(record)
         if len(self.history) == recorded:
-            record(outcome.theta, None, outcome.progressive_loss)
+            progressive = outcome.progressive_loss
+            record(outcome.theta, None, None if progressive is None else float(progressive))
         return outcome

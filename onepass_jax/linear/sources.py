@@ -9,7 +9,7 @@ import scipy.sparse
 from onepass_jax.core.errors import InputError
 from onepass_jax.data.schema import Schema
 from onepass_jax.data.streams import Dataset
-from onepass_jax.linear.inputs import Chunk, as_chunk
+from onepass_jax.linear.inputs import Chunk, as_chunk, column_names
 
 
 class Source(NamedTuple):
@@ -27,10 +27,16 @@ class Source(NamedTuple):
 
 
 def _stream(items: Iterable[Any], feature_names: list[str] | None) -> Iterator[Chunk]:
-    first_row = 0
+    first_row, learns_names = 0, feature_names is None
     for item in items:
         if not isinstance(item, tuple) or len(item) not in (2, 3):
             raise InputError("Give y beside X, or an iterable of (X, y) or (X, y, weights) tuples.")
+        new = set(column_names(item[0]) or ()) - set(feature_names or ())
+        if learns_names and feature_names and new:
+            raise InputError(
+                f"The chunk at row {first_row:,} has the column {min(new)!r}, which the first one "
+                "lacks. Give every frame the same columns, with DataFrame.reindex."
+            )
         chunk = as_chunk(*item, first_row=first_row, feature_names=feature_names)
         first_row, feature_names = first_row + len(chunk.y), chunk.feature_names
         yield chunk

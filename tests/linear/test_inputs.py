@@ -157,3 +157,9 @@ def test_the_input_is_not_copied(store):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 40_000 * 100 * 8 / 4
+
+
+def test_a_later_frame_may_not_bring_a_new_column():
+    first = pd.DataFrame({"a": [0.0, 1.0]})
+    with pytest.raises(op.InputError, match="row 2 has the column 'b'"):
+        op.fit([(first, [0, 1]), (first.assign(b=1.0), [0, 1])])
