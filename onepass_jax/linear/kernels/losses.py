@@ -40,7 +40,7 @@ def derivatives(loss: int, width: float, z: float, y: float) -> tuple[float, flo
     if loss == POISSON:
         mean = math.exp(min(z, POISSON_CAP))
         return mean - y, mean
-    if loss == SQUARED_HINGE or loss == SMOOTH_HINGE:
+    if loss in (SQUARED_HINGE, SMOOTH_HINGE):
         inside = y * z < 1 and (loss == SQUARED_HINGE or y * z > 0)
         return scalar_loss(loss, z, y)[1], 1.0 if inside else 0.0
     sharpness = 1 / width if loss == HINGE else 1.0
