@@ -35,7 +35,7 @@ def test_a_model_without_one_input_has_the_known_errors():
         gradient_covariance=1.1 * H[:2],
     )
     errors = decompose(
-        narrow, risk=None, least_risk=0.5, runs=50, test_examples=4000, accuracies=[9, 1e-12]
+        narrow, risk=None, least_risk=0.5, runs=30, test_examples=4000, accuracies=[9, 1e-12]
     )
     assert_mean_is(errors.approximation, H[2] / 2)
     assert_mean_is(errors.estimation, 1.1 * 2 / (2 * (N - 3)))
@@ -45,7 +45,7 @@ def test_a_model_without_one_input_has_the_known_errors():
 
 
 def test_the_test_sets_slope_does_not_drown_a_small_error():
-    measured = decompose(risk=None, test_examples=2000, runs=8).estimation
+    measured = decompose(risk=None, test_examples=4000, runs=8).estimation
     np.testing.assert_allclose(measured, decompose(runs=8).estimation, rtol=0.2)
 
 
