@@ -1,12 +1,15 @@
 """`method="sgd"` and `"asgd"`: the talks' schedules, and their search for the first gain."""
 
+import contextlib
 import math
-from collections.abc import Callable
-from typing import ClassVar, Self
+import os
+from collections.abc import Callable, Generator
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from onepass_jax.core.errors import DivergenceError
+from onepass_jax.data.pipeline import prefetched
 from onepass_jax.linear import lazy, products
 from onepass_jax.linear.kernels import sgd as kernels
 from onepass_jax.linear.kernels import simd
@@ -44,20 +47,31 @@ def _blank(head: Rows, loss: Loss, vectors: int) -> State:
     }
 
 
+def _readable(rows: Rows, dtype: Any) -> Generator[Rows, None, None]:
+    """Dense rows as the kernel takes them: in place, or else copied a tile at a time."""
+    X, many = rows.X, rows.size * rows.width > 2**20
+    copies = (tile.with_matrix(tile.matrix(dtype)) for _, tile in rows.tiles())
+    # A short shuffled row is mostly a wait for memory, which another core can take over.
+    short = rows.width * X.itemsize <= kernels.SHORT_ROW_BYTES
+    waits = many and short and X.nbytes > 2**25 and (os.cpu_count() or 1) > 1
+    if X.flags.c_contiguous and X.flags.aligned and X.dtype == dtype and not waits:
+        yield rows
+    else:
+        yield from prefetched(copies) if many else copies
+
+
 def _numba_pass(state: State, loss: Loss, plan: Schedule, rows: Rows) -> bool:
     table, code, X = state["table"], NAMES.index(loss.name), rows.X
     rest = (state["bias"], state["tally"], np.empty(loss.outputs))
     if rows.sparse:
         moves = np.empty(2 * loss.outputs, table.dtype)
         return kernels.sparse_pass(*csr_arrays(X), *rows[1:], code, plan, table, *rest, moves)
-    in_place = X.flags.c_contiguous and X.flags.aligned and X.dtype == table.dtype
     by_row = simd.zeros((*table.shape[1:], len(table)), table.dtype)
     by_row[..., : len(table)] = table.transpose(1, 2, 0)
-    for _, tile in [(None, rows)] if in_place else rows.tiles():
-        if not in_place:
-            tile = tile.with_matrix(tile.matrix(table.dtype))
-        if not kernels.dense_pass(read_only(tile.X), *tile[1:], code, plan, by_row, *rest):
-            return False
+    with contextlib.closing(_readable(rows, table.dtype)) as tiles:
+        for tile in tiles:
+            if not kernels.dense_pass(read_only(tile.X), *tile[1:], code, plan, by_row, *rest):
+                return False
     table[:] = by_row[..., : len(table)].transpose(2, 0, 1)
     return True
 

@@ -24,7 +24,7 @@ from onepass_jax.linear.kernels.losses import row_loss
 from onepass_jax.linear.kernels.products import CACHED_BYTES, prefetch_rows
 from onepass_jax.linear.lazy import C_LIMIT
 
-_SHORT_ROW_BYTES = 512
+SHORT_ROW_BYTES = 512
 
 
 class Schedule(NamedTuple):
@@ -97,7 +97,7 @@ def dense_pass(
     ahead = 2 + 2048 // (64 + size)
     for i, row in enumerate(order):
         later = order[min(i + ahead, len(order) - 1)]
-        if size <= _SHORT_ROW_BYTES:
+        if size <= SHORT_ROW_BYTES:
             prefetch_range(X[later], 0, X.shape[1])
         upcoming, mu = start + later * size, _begin(plan, tally, W, U)
         for k in range(len(z)):
