@@ -45,7 +45,7 @@ def sgd_steps(problem, targets):
 
 def training_set(problem):
     x, y = problem.sample_block(jax.random.key(1), (N,))
-    return op.problems.from_data((x.T, y), loss="log", intercept=False)
+    return op.problems.from_data((x.T, y), loss="log", fit_intercept=False)
 
 
 @functools.cache

@@ -54,7 +54,7 @@ def run(quick: bool) -> Report:
     figure, (wander, errors, paths, gaps) = panels(2, 2)
 
     rows = draws(POPULATION, key, TRAINING_SIZE)
-    training_set = op.problems.from_data(rows, loss="log", intercept=False)
+    training_set = op.problems.from_data(rows, loss="log", fit_intercept=False)
     floor, numbers = np.sum((training_set.optimum - best) ** 2), {}
     for name, problem in {"population": POPULATION, "training set": training_set}.items():
         shown = np.asarray(path(SGD, draws(problem, key, 20_000)))

@@ -181,7 +181,11 @@ def _intervals(model: "LinearModel", level: float) -> list[dict[str, Any]]:
     assert model.stderr is not None
     width = len(model.coef)
     names = parameter_names(model.feature_names, width, len(model.stderr) > width)
-    columns: tuple[Any, ...] = ([*model.coef, model.intercept], model.stderr, *model.conf_int(level).T)
+    columns: tuple[Any, ...] = (
+        [*model.coef, model.intercept],
+        model.stderr,
+        *model.conf_int(level).T,
+    )
     return [
         {"name": name}
         | {

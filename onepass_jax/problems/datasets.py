@@ -33,7 +33,7 @@ def from_data(
     *,
     loss: str | Loss = "squared",
     l2: float = 0.0,
-    intercept: bool = True,
+    fit_intercept: bool = True,
     scale: str | None = None,
     init: Any = None,
     fisher: Any = None,
@@ -51,7 +51,7 @@ def from_data(
         loss: `"squared"`, `"log"` or `"poisson"` for a linear model, or `loss(params, example)`.
             For `"log"`, y has any two values, and the larger is the positive class.
         l2: λ. A linear model's intercept is not penalised; all of your own parameters are.
-        intercept: Give a linear model an intercept, as its last parameter.
+        fit_intercept: Give a linear model an intercept, as its last parameter.
         scale: `"standard"` gives each column of a linear model's X mean 0 and variance 1 first.
         init: w₀. Zeros for a linear model by default; your own loss needs it.
         fisher: The model's Fisher information, as for `Problem`.
@@ -67,8 +67,8 @@ def from_data(
     """
     check_range("l2", l2, at_least=0)
     if callable(loss):
-        if scale or not intercept:
-            raise InputError("intercept and scale are for the named losses. Leave them out.")
+        if scale or not fit_intercept:
+            raise InputError("fit_intercept and scale are for the named losses. Leave them out.")
         return _problem_of_rows(*_own_loss(data, loss, l2, init), groups, fisher=fisher, name=name)
 
     scalar = scalar_loss(check_choice("loss for a study", loss, SMOOTH_LOSSES))
@@ -78,7 +78,7 @@ def from_data(
         spread = x.std(axis=0)
         x = (x - x.mean(axis=0)) / np.where(np.ptp(x, axis=0) > 0, spread, 1)
     penalty = np.full(x.shape[1], float(l2))
-    if intercept:
+    if fit_intercept:
         x, penalty = np.column_stack([x, np.ones(len(x))]), np.append(penalty, 0)
     start = vector("init", 0.0 if init is None else init, len(penalty))
     population = _LinearPopulation(x, y, scalar, penalty)
