@@ -1,5 +1,6 @@
 """Fixtures and settings for the tests and the doctests."""
 
+import importlib.metadata
 import os
 import re
 import warnings
@@ -12,6 +13,17 @@ from hypothesis import settings
 os.environ.setdefault("MPLBACKEND", "Agg")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """The quick tests are mostly compilation, so hurry it. The slow ones compile as users do."""
+    if config.option.markexpr == "not slow":
+        flags = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+        release = tuple(map(int, importlib.metadata.version("jaxlib").split(".")[:2]))
+        if release == (0, 10):
+            flags += " --xla_cpu_use_fusion_emitters=false"
+        if release <= (0, 12):  # a flag that XLA does not know ends the process
+            os.environ.setdefault("XLA_FLAGS", flags)
 
 
 @pytest.fixture(scope="session")

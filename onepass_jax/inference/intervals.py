@@ -70,9 +70,9 @@ def conf_int(
     Examples:
         >>> import onepass_jax as op
         >>> tx, w = op.inference.plug_in(op.newton(damping=1e-6)), jnp.array(0.0)
-        >>> state = tx.init(w)
+        >>> state, update = tx.init(w), jax.jit(tx.update)
         >>> for x in [9.0, 11.0] * 50:  # the mean is 10, and its standard error 0.1
-        ...     updates, state = tx.update(w - x, state, w, curvature=1.0)
+        ...     updates, state = update(w - x, state, w, curvature=1.0)
         ...     w = optax.apply_updates(w, updates)
         >>> [round(float(end), 1) for end in conf_int(state, 0.95)]
         [9.8, 10.2]

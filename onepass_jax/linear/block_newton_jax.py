@@ -126,7 +126,13 @@ def proximal_newton(
 
 @jax.default_matmul_precision("highest")
 def proximal_newton_params(state: optax.OptState, params: Any = None) -> jax.Array:
-    """The answer of `proximal_newton` for all the rows so far. It suits `Method(estimate=...)`."""
+    """The answer of `proximal_newton` for all the rows so far. It suits `Method(estimate=...)`.
+
+    Examples:
+        >>> state = proximal_newton(loss="squared", keep=4).init(jnp.zeros(1))
+        >>> jax.eval_shape(proximal_newton_params, state).shape  # that of the parameters
+        (1,)
+    """
     found = find_states(state, ProximalNewtonState)
     if len(found) != 1:
         raise InputError(f"This state holds {len(found)} states of proximal_newton, not one.")

@@ -148,7 +148,8 @@ def implicit_kalman(
 
     Examples:
         >>> rule = implicit_kalman(loss="log", l2=1e-4, block=[0])
-        >>> state, _ = rule.update(rule.init(3), jnp.array([0, 2]), jnp.array([0.6, -0.8]), 1)
+        >>> row = jnp.array([0, 2]), jnp.array([0.6, -0.8])  # its indices and values
+        >>> state, _ = jax.jit(rule.update)(rule.init(3), *row, 1)
         >>> jnp.sign(rule.weights(state)[0][:, 0]).astype(int).tolist()
         [1, 0, -1]
     """

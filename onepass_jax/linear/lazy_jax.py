@@ -60,7 +60,7 @@ def lazy_asgd(
         ...     rule = lazy_asgd(loss="squared", l2=0.0, eta0=eta0, intercept_gain=0)
         ...     state, _ = rule.update(rule.init(3), jnp.array([2]), jnp.array([1.0]), 4.0)
         ...     return rule.weights(state)[0][:, 0]
-        >>> jax.vmap(run)(jnp.array([0.25, 0.5])).tolist()
+        >>> jax.jit(jax.vmap(run))(jnp.array([0.25, 0.5])).tolist()
         [[0.0, 0.0, 1.0], [0.0, 0.0, 2.0]]
     """
     objective = Loss(scalar_loss(loss).name, outputs)

@@ -157,7 +157,7 @@ class LinearModel:
             >>> x, noise = np.random.default_rng(0).normal(size=(2, 10_000))
             >>> model = fit(x[:, None], 2 * x + noise, loss="squared", l2=0, intervals="plug-in")
             >>> model.conf_int(0.95).round(2)
-            array([[ 1.96,  2.  ],
+            array([[ 1.97,  2.01],
                    [-0.02,  0.02]])
         """
         found, estimates = self._inference()

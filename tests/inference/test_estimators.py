@@ -137,6 +137,7 @@ def test_lowers_for_accelerators(wrap, platform, assert_lowers):
     assert_lowers(read_out, platform, *rows(3, np.float32))
 
 
+@pytest.mark.slow
 def test_a_study_reports_coverage_and_length():
     methods = {
         "plug-in": plug_in(op.newton(damping=0.1)),

@@ -154,6 +154,7 @@ def test_a_read_out_chooses_what_is_measured():
     np.testing.assert_allclose(result.estimates["iterate"], result.estimates["sgd"], rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_your_own_problem_on_a_pytree_gets_verdicts():
     scale = np.array([1.0, 2.0])
 

@@ -1,5 +1,7 @@
 """Every transform is a pure optax citizen: any pytree, both dtypes, jit, scan, vmap, wrappers."""
 
+import functools
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -110,11 +112,18 @@ WRAPPERS = {
 }
 
 
+@functools.cache
+def trained(keyword, wrap=None):
+    tx = op.averaged(op.newton())
+    return jax.jit(lambda rows: train(wrap(tx) if wrap else tx, keyword, rows))(
+        examples("float32", 5)
+    )
+
+
 @pytest.mark.parametrize("wrap", WRAPPERS.values(), ids=WRAPPERS)
 @pytest.mark.parametrize("keyword", ["value_fn", "curvature"])
 def test_neutral_wrappers_change_nothing(wrap, keyword):
-    tx, rows = op.averaged(op.newton()), examples("float32", 5)
-    bare, wrapped = train(tx, keyword, rows), train(wrap(tx), keyword, rows)
+    bare, wrapped = trained(keyword), trained(keyword, wrap)
     chex.assert_trees_all_close(wrapped[0], bare[0], atol=1e-5)
     chex.assert_trees_all_close(*(op.averaged_params(s) for _, s in (wrapped, bare)), atol=1e-5)
 
