@@ -39,7 +39,7 @@ def read(tmp_path_factory):
         TEXT.replace(" ", "\t").replace("#\t#\tO", "# # O"),
         TEXT.encode("utf-8-sig"),
         TEXT.encode("utf-16"),
-        *(module.compress(TEXT.encode()) for module in (gzip, bz2, lzma)),
+        *(pytest.param(m.compress(TEXT.encode()), id=m.__name__) for m in (gzip, bz2, lzma)),
     ],
 )
 def test_spellings_of_one_file(read, content):
