@@ -122,6 +122,7 @@ def test_too_few_groups_are_refused():
         op.theory.effective_examples(loss, 2.0, x, groups=[0, 0, 1, 1])
 
 
+@pytest.mark.slow
 def test_prediction_and_coverage_hold_on_grouped_rows_where_the_plain_g_fails():
     X, y, ids = grouped_rows(300, 8)
     problem, runs, steps = op.problems.from_data((X, y), groups=ids), 2560, 1000

@@ -53,7 +53,9 @@ def checkpoints():
 
     seconds = best_seconds({"plain": lambda: op.fit(chunks), "saved": with_checkpoint}, repeats=5)
     added = 100 * (seconds["saved"] / seconds["plain"] - 1)
-    yield Figure("time that checkpoints add to a fit of 5M rows in memory", added, "%", at_most=5)
+    yield Figure(
+        "time that checkpoints add to a fit of 5M rows with no parsing", added, "%", at_most=5
+    )
 
 
 if __name__ == "__main__":

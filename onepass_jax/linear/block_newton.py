@@ -257,4 +257,4 @@ def finish(summary: Summary, held: Held, rule: Rule) -> tuple[Summary, Any]:
     for _ in range(3 if rule.loss.name == "hinge" else 0):
         summary, _ = minimise(summary, held, rule, penalty, _TOLERANCE)
         summary = summary._replace(width=summary.width / 5)
-    return minimise(summary, held, rule, penalty, float(np.finfo(held.X.dtype).eps) ** 0.8)
+    return minimise(summary, held, rule, penalty, float(np.finfo(held.X.dtype).eps))

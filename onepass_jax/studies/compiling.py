@@ -6,11 +6,13 @@ from typing import Any
 
 import jax
 
-_CPU_OPTIONS = {
+_CPU_OPTIONS: dict[str, Any] = {
     # XLA would hand sums to a library that is 20 times slower on arrays of these shapes.
     "xla_cpu_experimental_ynn_fusion_type": "",
     # It would drop a sampler's barriers before fusing, and then draw each number several times.
     "xla_disable_hlo_passes": "cse_barrier_expander",
+    # Drawing is a sixth faster with AVX-512, where there is any.
+    "xla_cpu_prefer_vector_width": 512,
 }
 
 
@@ -21,7 +23,7 @@ def _options() -> dict[str, Any]:
     return {name: value for name, value in _CPU_OPTIONS.items() if _is_known(name, value)}
 
 
-def _is_known(name: str, value: str) -> bool:
+def _is_known(name: str, value: object) -> bool:
     """The options change only the speed, so a release of JAX that drops one must still work."""
     try:
         jax.jit(lambda x: x, compiler_options={name: value}).lower(0).compile()

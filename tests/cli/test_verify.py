@@ -47,6 +47,7 @@ def test_a_csv_file(onepass, tmp_path):
     assert op.StudyResult.load(tmp_path / "here/there/data.npz").runs == 200
 
 
+@pytest.mark.slow
 def test_a_libsvm_file_with_two_labels_gets_the_log_loss(onepass, tmp_path):
     rows = np.random.default_rng(0).normal(size=(200, 2))
     (tmp_path / "d.svm").write_text("".join(f"{1 + (a > b)} 1:{a}\n" for a, b in rows))

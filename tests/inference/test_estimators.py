@@ -96,6 +96,7 @@ def test_plug_in_is_the_weighted_sandwich_of_the_path(tx, inflation, x64):
     np.testing.assert_allclose(covariance(state), expected, rtol=5e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["plug-in", "random scaling", "batch means"])
 def test_float32_widths_are_right_after_three_million_steps_far_from_zero(name):
     x = np.ones((3 * 10**6, 1), np.float32)

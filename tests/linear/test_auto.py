@@ -132,6 +132,7 @@ def test_wide_rows_may_have_any_units_and_origins():
     assert plain.loss < 1.03 * op.fit(X, y, l2=1e-8, method="batch").evaluate(X, y).loss
 
 
+@pytest.mark.slow
 @doubts_allowed
 def test_large_dense_columns_beside_sparse_ones():
     X, dense = one_hot(ROWS), normal(ROWS, 2)

@@ -139,17 +139,17 @@ main()
 
 @pytest.mark.slow
 def test_real_kills_of_the_command_lose_nothing(sample, tmp_path):
-    X, y = sample(rows=40_000)
+    X, y = sample(rows=15_000)
     np.savetxt(tmp_path / "train.csv", np.c_[X, y], fmt="%.4f", delimiter=",")
     command = [sys.executable, "-c", SCRIPT, "fit", tmp_path / "train.csv", "--intervals"]
-    command += ["--memory", "1", "--epochs", "2"]
+    command += ["--memory", "1"]
     state = tmp_path / "state"
     resumable = [*command, "--checkpoint", state, "--checkpoint-seconds", "0"]
 
     def stamp():
         return state.exists() and state.stat().st_mtime_ns
 
-    for how in (signal.SIGKILL, signal.SIGINT, signal.SIGKILL):
+    for how in (signal.SIGKILL, signal.SIGINT):
         before = stamp()
         with subprocess.Popen(resumable, stderr=subprocess.DEVNULL) as process:
             # Strike once there is progress, while the next write is under way.

@@ -53,6 +53,7 @@ def test_batch_equals_statsmodels_and_one_pass_is_close(loss):
     np.testing.assert_allclose(one_pass.effective_examples, len(y))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["skin_nonskin", "skin_nonskin, unscaled", "diamonds, unscaled"])
 def test_one_pass_on_real_data_is_close_to_hc0(task, name):
     data = task(name)

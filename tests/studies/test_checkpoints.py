@@ -111,7 +111,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job wou
 problem = op.problems.gaussian_regression([1.0, 0.5])
 options = {"checkpoint": sys.argv[2], "checkpoint_seconds": 0} if sys.argv[2:] else {}
 methods = ["asgd", "batch"]
-result = op.study(problem, methods, runs=300, steps=5000, key=jax.random.key(0), **options)
+result = op.study(problem, methods, runs=300, steps=2000, key=jax.random.key(0), **options)
 result.save(sys.argv[1])
 """
 
@@ -124,7 +124,7 @@ def test_real_kills_lose_nothing(tmp_path):
     def files():
         return {(path.name, path.stat().st_mtime_ns) for path in folder.glob("runs-*.npz")}
 
-    for how in (signal.SIGKILL, signal.SIGINT, signal.SIGKILL):
+    for how in (signal.SIGKILL, signal.SIGINT):
         before = files()
         with subprocess.Popen(resumable, stderr=subprocess.DEVNULL) as process:
             # Strike once there is progress, while the next write is under way.

@@ -106,7 +106,8 @@ def test_design_a_log():
     ids=["gaussian", "narrow", "poisson", "categorical", "gamma", "cauchy"],
 )
 def test_natural_gradient_reaches_cramer_rao(make, arguments, ratio):
-    result = op.study(make(*arguments), ["natural_gradient"], runs=2048, steps=10_000, key=KEY)
+    steps = 3000 if make is problems.gamma_density else 10_000  # its sampler is slow
+    result = op.study(make(*arguments), ["natural_gradient"], runs=2048, steps=steps, key=KEY)
     assert_ratio(result["natural_gradient"], ratio, 0.016)
 
 

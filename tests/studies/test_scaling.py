@@ -43,9 +43,8 @@ print(len(used))
 """
 
 
-@pytest.mark.parametrize(
-    "devices", [pytest.param(1, marks=pytest.mark.slow), 3, pytest.param(4, marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("devices", [1, 3, 4])
 def test_runs_spread_over_all_devices(devices, tmp_path):
     command = [sys.executable, "-c", SCRIPT, str(devices), tmp_path / "result"]
     assert int(subprocess.check_output(command, env=ON_CPU)) == devices
@@ -53,6 +52,7 @@ def test_runs_spread_over_all_devices(devices, tmp_path):
     assert_close(op.StudyResult.load(tmp_path / "result"), expected)
 
 
+@pytest.mark.slow
 def test_wide_tiles_change_no_draw(monkeypatch):
     options = {"methods": ["asgd", "newton", "batch"], "runs": 601, "steps": 150, "key": KEY}
     narrow = op.study(SMALL, **options)

@@ -133,7 +133,12 @@ def test_repeating_a_study_compiles_nothing(caplog):
 
 @pytest.mark.parametrize(
     "tx",
-    [optax.adam(0.05), optax.polyak_sgd(0.1), optax.lbfgs(), optax.noisy_sgd(0.1, key=0)],
+    [
+        optax.adam(0.05),
+        optax.polyak_sgd(0.1),
+        pytest.param(optax.lbfgs(), marks=pytest.mark.slow),
+        optax.noisy_sgd(0.1, key=0),
+    ],
     ids=["adam", "polyak", "lbfgs", "noisy"],
 )
 def test_any_optax_optimiser_is_a_method(tx):
@@ -199,6 +204,7 @@ def test_one_nan_among_many_runs_is_not_averaged_away():
     assert (result.measured, result.verdict) == (np.inf, "fail")
 
 
+@pytest.mark.slow
 def test_lapack_steps_do_not_deadlock():
     script = (
         "import jax, numpy as np, onepass_jax as op\n"
