@@ -37,7 +37,7 @@ def gaussian_density(mean: float = 0.0, std: float = 1.0) -> Problem:
         "Gaussian density",
         [mean, np.log(std)],
         loss=lambda w, x: w[1] + (x - w[0]) ** 2 * jnp.exp(-2 * w[1]) / 2,
-        sample_block=lambda key, shape: mean + std * normal(fast_key(key), shape),
+        sample_block=lambda key, shape: mean + std * normal(key, shape),
         fisher=lambda w: jnp.diag(jnp.stack([jnp.exp(-2 * w[1]), 2.0])),
         first_guess=lambda x: jnp.stack([jnp.mean(x), jnp.log(jnp.std(x))]),
     )
@@ -76,7 +76,7 @@ def multivariate_gaussian_density(mean: ArrayLike, covariance: ArrayLike) -> Pro
         return jax.scipy.linalg.block_diag(precision, jnp.einsum("aij,bji", shaped, shaped) / 2)
 
     def sample_block(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-        noise = normal(fast_key(key), (*shape, size))
+        noise = normal(key, (*shape, size))
         return jnp.moveaxis(centre + jnp.matmul(noise, root.T, precision="highest"), -1, 0)
 
     return _density(

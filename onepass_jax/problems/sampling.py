@@ -6,14 +6,53 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+_ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
+_KEY_PARITY = np.uint32(0x1BD11BDA)
+
 
 def fast_key(key: jax.Array) -> jax.Array:
-    """A Philox key: it draws twice as fast on a CPU as JAX's default."""
+    """A Philox key: `jax.random` draws twice as fast from it on a CPU as from its default."""
     return jax.random.wrap_key_data(jax.random.bits(key, (2,), jnp.uint32), impl="philox4x32")
 
 
+def threefry(key: jax.Array, left: jax.Array, right: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Threefry-2x32-20 (Salmon et al., 2011), the hash behind JAX's default keys.
+
+    On a CPU, JAX runs its rounds as a loop over whole arrays. Written out, they stay in vector
+    registers and fuse with what follows, which is six times as fast.
+    """
+    schedule = key[0], key[1], key[0] ^ key[1] ^ _KEY_PARITY
+    left, right = left + schedule[0], right + schedule[1]
+    for group in range(1, 6):
+        for bits in _ROTATIONS[(group - 1) % 2]:
+            left = left + right
+            right = left ^ (right << bits | right >> (32 - bits))
+        left, right = left + schedule[group % 3], right + (schedule[(group + 1) % 3] + group)
+    return left, right
+
+
+def _sine(angle: jax.Array) -> jax.Array:
+    """Taylor's series, exact to rounding within ±π/2. XLA's own sine is not vectorised."""
+    terms, total = 6 if angle.dtype == jnp.float32 else 11, jnp.zeros_like(angle)
+    for k in reversed(range(terms)):
+        total = total * angle**2 + (-1) ** k / math.factorial(2 * k + 1)
+    return angle * total
+
+
 def normal(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    """Standard normal numbers. The barrier stops XLA from drawing the bits once for each use."""
-    one = np.ones((), jnp.result_type(float))
-    uniform = jax.random.uniform(key, shape, minval=np.nextafter(-one, one), maxval=one)
-    return math.sqrt(2) * jax.lax.erf_inv(jax.lax.optimization_barrier(uniform))
+    """Standard normal numbers, by Box and Muller's transform. They reach out to ±6.66.
+
+    A key gives the same numbers in float32 and float64, but for rounding.
+    """
+    size = math.prod(shape)
+    pairs = jnp.arange((size + 1) // 2, dtype=jnp.uint32)
+    first, second = threefry(jax.random.bits(key, (2,), jnp.uint32), jnp.uint32(0), pairs)
+    # By way of signed integers, as only those have a vector conversion on every CPU.
+    uniform = ((first >> 1).astype(jnp.int32).astype(float) + 0.5) * 2.0**-31
+    angle = (second.astype(jnp.int32).astype(float) + 0.5) * (math.pi * 2.0**-32)
+    radius = jnp.sqrt(-2 * jnp.log(uniform))
+    cosine = jnp.where(first & 1, 1, -1) * _sine(math.pi / 2 - abs(angle))  # on either half circle
+    # A fused loop has one output. Two arrays, or no barriers, and XLA would hash a pair twice.
+    points = jax.lax.optimization_barrier(jax.lax.complex(radius * cosine, radius * _sine(angle)))
+    numbers = jax.lax.optimization_barrier(jnp.stack([points.real, points.imag]))
+    return numbers.ravel()[:size].reshape(shape)

@@ -166,29 +166,28 @@ def _column(values: Any, shape: tuple[int, ...]) -> jax.Array:
 
 
 def _gaussian_inputs(std: Any, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    x = _column(std, shape) * normal(key, (len(std), *shape))
-    return jax.lax.optimization_barrier(x)  # or XLA draws x again for each use
+    return _column(std, shape) * normal(key, (len(std), *shape))
 
 
 def _sample_mean(mean: Any, std: Any, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    return _column(mean, shape) + _gaussian_inputs(std, fast_key(key), shape)
+    return _column(mean, shape) + _gaussian_inputs(std, key, shape)
 
 
 def _sample_regression(
     std: Any, w: Any, noise_std: Any, slope: Any, key: jax.Array, shape: tuple[int, ...]
 ) -> tuple[jax.Array, jax.Array]:
-    input_key, noise_key = jax.random.split(fast_key(key))
-    x = _gaussian_inputs(std, input_key, shape)
+    numbers = normal(key, (len(std) + 1, *shape))
+    x = _column(std, shape) * numbers[1:]
     if slope is not None:
         noise_std = jnp.hypot(noise_std, jnp.sum(_column(slope, shape) * x, axis=0))
-    noise = noise_std * normal(noise_key, shape)
-    return x, jnp.sum(_column(w, shape) * x, axis=0) + noise
+    return x, jnp.sum(_column(w, shape) * x, axis=0) + noise_std * numbers[0]
 
 
 def _sample_logistic(
     std: Any, w: Any, key: jax.Array, shape: tuple[int, ...]
 ) -> tuple[jax.Array, jax.Array]:
-    input_key, label_key = jax.random.split(fast_key(key))
+    input_key, label_key = jax.random.split(key)
     x = _gaussian_inputs(std, input_key, shape)
-    positive = jax.random.bernoulli(label_key, jax.nn.sigmoid(jnp.sum(_column(w, shape) * x, 0)))
+    chance = jax.nn.sigmoid(jnp.sum(_column(w, shape) * x, axis=0))
+    positive = jax.random.bernoulli(fast_key(label_key), chance)
     return x, jnp.where(positive, 1, -1).astype(x.dtype)
