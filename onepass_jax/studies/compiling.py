@@ -14,15 +14,19 @@ _CPU_OPTIONS: dict[str, Any] = {
     # Drawing is a sixth faster with AVX-512, where there is any.
     "xla_cpu_prefer_vector_width": 512,
 }
+# Each tile has a thread already, so handing half a short loop to another only makes both wait.
+_ONE_THREAD = {"xla_disable_hlo_passes": "cse_barrier_expander,cpu-parallel-task-assigner"}
 
 
 @functools.cache
-def _options() -> dict[str, Any]:
+def _options(one_thread: bool) -> dict[str, Any]:
     if jax.default_backend() != "cpu":
         return {}
-    return {name: value for name, value in _CPU_OPTIONS.items() if _is_known(name, value)}
+    wanted = _CPU_OPTIONS | _ONE_THREAD if one_thread else _CPU_OPTIONS
+    return {name: value for name, value in wanted.items() if _is_known(name, value)}
 
 
+@functools.cache
 def _is_known(name: str, value: object) -> bool:
     """The options change only the speed, so a release of JAX that drops one must still work."""
     try:
@@ -33,6 +37,7 @@ def _is_known(name: str, value: object) -> bool:
 
 
 @functools.cache
-def jitted(function: Callable[..., Any], *static_argnames: str) -> Any:
+def jitted(function: Callable[..., Any], *static_argnames: str, one_thread: bool = False) -> Any:
     """Made on first use, because asking for the backend at import would initialise it."""
-    return jax.jit(function, static_argnames=static_argnames, compiler_options=_options() or None)
+    options = _options(one_thread) or None
+    return jax.jit(function, static_argnames=static_argnames, compiler_options=options)

@@ -17,7 +17,7 @@ from onepass_jax.studies.compiling import jitted
 
 # These three fix which examples a key gives. Changing one changes every study's draws.
 RUNS_PER_BLOCK = 128
-_EXAMPLES_PER_BLOCK = 100
+_EXAMPLES_PER_BLOCK = 200
 _NUMBERS_PER_RUN = 2**14  # long examples get fewer steps in a block
 
 
@@ -54,7 +54,8 @@ class Draws(NamedTuple):
 
     def block(self, index: int) -> Any:
         shape = self.block_steps, self.batch_size, RUNS_PER_BLOCK
-        return jitted(draw, "shape")(self.sample_block, self.key, self.run_blocks, index, shape)
+        compiled = jitted(draw, "shape", one_thread=True)
+        return compiled(self.sample_block, self.key, self.run_blocks, index, shape)
 
     def segments(self, stop: int) -> Iterator[Segment]:
         """Steps 0 to `stop` (excluded), drawn again."""

@@ -53,7 +53,7 @@ def test_extending_equals_running_afresh_and_does_only_what_is_new(
     expected, drawn, block = run(**more), set(), draws.Draws.block
 
     def spy(self, index):
-        drawn.update(self.run_blocks.tolist() if index == 2 else [])
+        drawn.update(self.run_blocks.tolist() if index == 1 else [])
         return block(self, index)
 
     monkeypatch.setattr(draws.Draws, "block", spy)
