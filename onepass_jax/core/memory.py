@@ -1,8 +1,17 @@
 """Refuse at once what cannot fit in memory, rather than be killed later."""
 
 import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+import numpy as np
 
 from onepass_jax.core.errors import InputError
+
+T = TypeVar("T")
+
+_PIECE_BYTES, _MOST_PIECES = 2**24, 4
 
 _ASSUMED_BYTES = 16 * 2**30  # where the system does not say
 
@@ -22,3 +31,16 @@ def require_memory(needed: float, what: str, remedy: str) -> None:
             f"{what} would take {needed / 2**30:,.0f} GiB, and this machine has "
             f"{physical_memory() / 2**30:,.0f} GiB of memory. {remedy}"
         )
+
+
+def in_pieces(work: Callable[[slice], T], array: np.ndarray) -> list[T]:
+    """`work` on slices that cover `array`'s first axis, on several threads if it is large.
+
+    One core cannot draw all the bandwidth of the memory, and least of all of pages not yet used.
+    """
+    pieces = min(array.nbytes // _PIECE_BYTES, _MOST_PIECES, os.cpu_count() or 1)
+    if pieces < 2:
+        return [work(slice(None))]
+    edges = np.linspace(0, len(array), pieces + 1).astype(int).tolist()
+    with ThreadPoolExecutor(pieces, "onepass-memory") as pool:
+        return list(pool.map(work, map(slice, edges, edges[1:])))

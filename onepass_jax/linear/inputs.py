@@ -6,6 +6,7 @@ import numpy as np
 import scipy.sparse
 
 from onepass_jax.core.errors import InputError
+from onepass_jax.core.memory import in_pieces
 from onepass_jax.linear.rows import Matrix
 
 
@@ -34,7 +35,7 @@ def _check_compressed(X: Any) -> None:
     indices = X.indices[: starts[-1]]
     unsigned = indices.view(f"u{indices.itemsize}")  # a negative index becomes a huge one
     limit = min(width, np.iinfo(indices.dtype).max + 1)
-    if unsigned.size and unsigned.max() >= limit:
+    if unsigned.size and max(in_pieces(lambda part: unsigned[part].max(), unsigned)) >= limit:
         at = int(np.argmax(unsigned >= limit))
         raise InputError(
             f"X has the index {indices[at]} in {line} {np.searchsorted(starts, at, 'right') - 1}, "

@@ -12,7 +12,7 @@ from onepass_jax.linear import block_newton_jax, kalman_jax
 from onepass_jax.linear.block_newton import Held, Rule, Summary
 from onepass_jax.linear.block_newton_jax import Buffered
 from onepass_jax.linear.kalman_jax import KalmanState
-from onepass_jax.linear.kernels.sgd import Schedule
+from onepass_jax.linear.kernels.schedule import Schedule
 from onepass_jax.linear.lazy_jax import LazyASGDState, lazy_asgd
 from onepass_jax.linear.lazy_table import LazyTable
 from onepass_jax.linear.learner import State

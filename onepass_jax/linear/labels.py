@@ -79,24 +79,26 @@ def check_targets(chunk: Chunk, loss: str, classes: np.ndarray | None) -> None:
 
 
 def _encode(y: np.ndarray, classes: np.ndarray | None) -> np.ndarray:
+    """Classes become small integers, which stay in the cache while a shuffle picks from them."""
     if classes is None:
-        return y.astype(np.float64)
+        return y
     if len(classes) == 2:
-        return 2.0 * (y == classes[1]) - 1.0
-    return np.searchsorted(classes, y).astype(np.float64)
+        return (y == classes[1]).view(np.int8) * 2 - 1
+    return np.searchsorted(classes, y).astype(np.int16)
 
 
 def rows_of(
     chunk: Chunk, classes: np.ndarray | None, order: np.ndarray | None, length: int = _SLICE
 ) -> Iterator[Rows]:
     """The rows of positive weight, in `order` or else as stored, at most `length` at a time."""
+    targets = _encode(chunk.y, classes)
     for start in range(0, len(chunk.y), length):
         stop = min(start + length, len(chunk.y))
-        picked = np.arange(start, stop) if order is None else order[start:stop]
+        picked = np.arange(start, stop) if order is None else order[start:stop].astype(int)
         if chunk.weights is None:
             weights = np.ones(len(picked))
         else:
             weights = chunk.weights[picked].astype(np.float64)
             picked, weights = picked[weights > 0], weights[weights > 0]
         if len(picked):
-            yield Rows(chunk.X, picked, _encode(chunk.y[picked], classes), weights)
+            yield Rows(chunk.X, picked, targets.take(picked).astype(np.float64), weights)

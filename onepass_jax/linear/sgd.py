@@ -2,19 +2,19 @@
 
 import contextlib
 import math
-import os
 from collections.abc import Callable, Generator
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from onepass_jax.core.errors import DivergenceError
+from onepass_jax.core.memory import in_pieces
 from onepass_jax.data.pipeline import prefetched
 from onepass_jax.linear import lazy, products
 from onepass_jax.linear.kernels import sgd as kernels
-from onepass_jax.linear.kernels import simd
+from onepass_jax.linear.kernels import sgd_classes, simd
 from onepass_jax.linear.kernels.losses import NAMES
-from onepass_jax.linear.kernels.sgd import Schedule
+from onepass_jax.linear.kernels.schedule import STEP, STEPS_AT_ONCE, Schedule
 from onepass_jax.linear.learner import HEAD_ROWS, Learner, Observer, Outcome, State, check_shapes
 from onepass_jax.linear.losses import Loss
 from onepass_jax.linear.rows import Rows, csr_arrays, float_type, padded, read_only, used_columns
@@ -49,39 +49,38 @@ def _blank(head: Rows, loss: Loss, vectors: int) -> State:
 
 def _readable(rows: Rows, dtype: Any) -> Generator[Rows, None, None]:
     """Dense rows as the kernel takes them: in place, or else copied a tile at a time."""
-    X, many = rows.X, rows.size * rows.width > 2**20
-    copies = (tile.with_matrix(tile.matrix(dtype)) for _, tile in rows.tiles())
-    # A short shuffled row is mostly a wait for memory, which another core can take over.
-    short = rows.width * X.itemsize <= kernels.SHORT_ROW_BYTES
-    waits = many and short and X.nbytes > 2**25 and (os.cpu_count() or 1) > 1
-    if X.flags.c_contiguous and X.flags.aligned and X.dtype == dtype and not waits:
+    if rows.X.flags.c_contiguous and rows.X.flags.aligned and rows.X.dtype == dtype:
         yield rows
     else:
-        yield from prefetched(copies) if many else copies
+        copies = (tile.with_matrix(tile.matrix(dtype)) for _, tile in rows.tiles())
+        yield from prefetched(copies) if rows.size * rows.width > 2**20 else copies
 
 
 def _numba_pass(state: State, loss: Loss, plan: Schedule, rows: Rows) -> bool:
-    table, code, X = state["table"], NAMES.index(loss.name), rows.X
-    rest = (state["bias"], state["tally"], np.empty(loss.outputs))
+    table, code, several = state["table"], NAMES.index(loss.name), loss.outputs > 1
+    passes: Any = sgd_classes if several else kernels
+    scratch = np.empty(STEPS_AT_ONCE, STEP), np.empty(loss.outputs if several else STEPS_AT_ONCE)
+    rest = [state["bias"], state["tally"], *scratch]
     if rows.sparse:
-        moves = np.empty(2 * loss.outputs, table.dtype)
-        return kernels.sparse_pass(*csr_arrays(X), *rows[1:], code, plan, table, *rest, moves)
+        rest += [np.empty(math.prod(table.shape[1:]), table.dtype)] if several else []
+        return passes.sparse_pass(*csr_arrays(rows.X), *rows[1:], code, plan, table, *rest)
     by_row = simd.zeros((*table.shape[1:], len(table)), table.dtype)
     by_row[..., : len(table)] = table.transpose(1, 2, 0)
     with contextlib.closing(_readable(rows, table.dtype)) as tiles:
         for tile in tiles:
-            if not kernels.dense_pass(read_only(tile.X), *tile[1:], code, plan, by_row, *rest):
+            if not passes.dense_pass(read_only(tile.X), *tile[1:], code, plan, by_row, *rest):
                 return False
     table[:] = by_row[..., : len(table)].transpose(2, 0, 1)
     return True
 
 
-def _theta(state: State) -> np.ndarray:
-    table = state["table"]
+def _read_out(state: State) -> tuple[np.ndarray, bool]:
+    """θ, and whether it is finite."""
+    table, (b, c) = state["table"], state["tally"][2:4]
     theta = np.empty((1 + len(table), table.shape[2]))
     theta[0] = state["bias"][1]
-    kernels.read_out(table, *state["tally"][2:4], theta[1:])
-    return theta
+    finite = in_pieces(lambda part: kernels.read_out(table[part], b, c, theta[1:][part]), table)
+    return theta, all(finite) and bool(np.isfinite(theta[0]).all())
 
 
 def _first_gain(head: Rows, loss: Loss, plan: Schedule, first: float) -> float:
@@ -95,7 +94,7 @@ def _first_gain(head: Rows, loss: Loss, plan: Schedule, first: float) -> float:
             return math.inf
         if not _numba_pass(state, loss, constant, head._replace(weights=weights)):
             return math.inf
-        theta = _theta(state)
+        theta, _ = _read_out(state)
         with np.errstate(all="ignore"):
             mean = (weights * loss.value(products.scores(head, theta), head.y)).mean()
             total = float(mean + plan.l2 / 2 * (theta[1:] ** 2).sum())
@@ -191,7 +190,7 @@ class SGD(Learner):
             raise self._divergence()
 
     def current_theta(self) -> np.ndarray:
-        return _theta(self.state)
+        return _read_out(self.state)[0]
 
     def _remedy(self) -> str:
         return (
@@ -203,8 +202,9 @@ class SGD(Learner):
         return DivergenceError(f"SGD diverged within {steps:,} steps. {self._remedy()}")
 
     def end_pass(self, observe: Observer) -> Outcome:
-        theta, total, null = _theta(self.state), self.state["tally"][4], self.state["null_loss"]
-        if not (np.isfinite(theta).all() and total <= _DIVERGED * null):
+        theta, finite = _read_out(self.state)
+        total, null = self.state["tally"][4], self.state["null_loss"]
+        if not (finite and total <= _DIVERGED * null):
             raise self._divergence()
         warnings = []
         if total > _POOR * null:

@@ -33,6 +33,11 @@ def helper(function: Callable[..., Any]) -> Any:
     return numba.njit(forceinline=True, **OPTIONS)(function)
 
 
+def exact_helper(function: Callable[..., Any]) -> Any:
+    """A `helper` whose sums stay in the order written."""
+    return numba.njit(forceinline=True, **OPTIONS | {"fastmath": {"contract"}})(function)
+
+
 @helper
 def is_finite(x: float) -> bool:
     """Numba's own `isfinite` tests x − x, which reordering turns into 0."""
@@ -52,7 +57,7 @@ def emit_prefetch(builder: Any, address: Any) -> None:
 
 
 @intrinsic
-def _prefetch(_: Any, address: Any) -> Any:
+def prefetch_address(_: Any, address: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         emit_prefetch(builder, arguments[0])
 
@@ -62,7 +67,7 @@ def _prefetch(_: Any, address: Any) -> Any:
 @helper
 def prefetch(array: Any, index: int) -> None:
     """Ask for the cache line of `array[index]`. It is a hint, harmless at any address."""
-    _prefetch(numba.intp(array.ctypes.data) + numba.intp(index) * array.strides[0])
+    prefetch_address(numba.intp(array.ctypes.data) + numba.intp(index) * array.strides[0])
 
 
 @helper
@@ -71,4 +76,4 @@ def prefetch_range(array: Any, start: int, stop: int) -> None:
     base, stride = numba.intp(array.ctypes.data), array.strides[0]
     first = (base + numba.intp(start) * stride) & -_CACHE_LINE
     for address in range(first, base + numba.intp(stop) * stride, _CACHE_LINE):
-        _prefetch(address)
+        prefetch_address(address)

@@ -11,25 +11,43 @@ LOG, HINGE, SQUARED_HINGE, SMOOTH_HINGE, SQUARED, POISSON = range(6)
 
 
 @helper
-def scalar_loss(loss: int, z: float, y: float) -> tuple[float, float]:
-    """The value and the slope."""
+def split_loss(loss: int, z: float, y: float) -> tuple[float, float, float]:
+    """The slope, and the value as v and d in v + log(1 + d). Only the log loss has a d."""
     if loss == LOG:
         decay = math.exp(-abs(z))
-        value = max(-y * z, 0.0) + math.log(1 + decay)
-        return value, -y * (decay if y * z > 0 else 1.0) / (1 + decay)
+        return -y * (decay if y * z > 0 else 1.0) / (1 + decay), max(-y * z, 0.0), decay
     if loss == SQUARED:
-        return 0.5 * (z - y) ** 2, z - y
+        return z - y, 0.5 * (z - y) ** 2, 0.0
     if loss == POISSON:
         mean = math.exp(z)
-        return mean - y * z, mean - y
+        return mean - y, mean - y * z, 0.0
     gap = 1 - y * z
     if gap < 0:
-        return 0.0, 0.0
+        return 0.0, 0.0, 0.0
     if loss == HINGE:
-        return gap, -y
+        return -y, gap, 0.0
     if loss == SMOOTH_HINGE and gap > 1:
-        return gap - 0.5, -y
-    return 0.5 * gap**2, -y * gap
+        return -y, gap - 0.5, 0.0
+    return -y * gap, 0.5 * gap**2, 0.0
+
+
+@helper
+def sum_logs(decays: Any, weights: Any) -> float:
+    """Σ weight·log(1 + d) for d in [0, 1], by the series of 2 atanh(d/(2 + d)), which vectorises."""
+    total = 0.0
+    for i in range(len(weights)):
+        ratio, series = decays[i] / (2 + decays[i]), 0.0
+        for power in range(31, 0, -2):
+            series = series * (ratio * ratio) + 2 / power
+        total += weights[i] * ratio * series
+    return total
+
+
+@helper
+def scalar_loss(loss: int, z: float, y: float) -> tuple[float, float]:
+    """The value and the slope."""
+    slope, value, decay = split_loss(loss, z, y)
+    return value + math.log(1 + decay) if loss == LOG else value, slope
 
 
 @helper

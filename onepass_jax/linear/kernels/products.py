@@ -9,6 +9,7 @@ from onepass_jax.linear.kernels.compiler import (
     kernel,
     lean_kernel,
     prefetch,
+    prefetch_address,
     prefetch_range,
 )
 
@@ -24,6 +25,17 @@ def prefetch_rows(values: Any, indices: Any, starts: Any, order: Any, i: int) ->
         row = order[i + AHEAD]
         prefetch_range(indices, starts[row], starts[row + 1])
         prefetch_range(values, starts[row], starts[row + 1])
+
+
+@helper
+def prefetch_dense_rows(X: Any, order: Any, i: int) -> tuple[int, int]:
+    """Start to load rows that follow. Return where the halves of one lie, for `simd` to fetch."""
+    start, size, last = np.intp(X.ctypes.data), X.shape[1] * X.itemsize, len(order) - 1
+    far = start + order[np.uint64(min(i + 2 * AHEAD, last))] * size
+    prefetch_address(far)  # the two ends first, so that the row's pages are in the TLB
+    prefetch_address(far + size - 1)
+    front = start + order[np.uint64(min(i + AHEAD, last))] * size
+    return front, front + size // 2
 
 
 @kernel

@@ -1,81 +1,21 @@
-"""A pass of lazy SGD, averaged or not, over dense or sparse rows.
+"""A pass of lazy SGD, averaged or not, for a model of one output.
 
-`table` holds W and, when averaging, U. `bias` holds the intercepts and their average. `tally` is
-(steps, a, b, c, sum of losses); `z` and `moves` are scratch space. A kernel returns False at the
-first score that is not finite. Any NaN or infinity in a row makes its score so, which saves a pass
-to look for them.
+`table` holds W and, when averaging, U. `bias` holds the intercept and its average. `steps` and
+`decays` are scratch space of one length. A kernel returns False at the first score that is not
+finite. Any NaN or infinity in a row makes its score so, which saves a pass to look for them.
+
+`sgd_classes.py` would give the same result, but its loops over the outputs double a short step.
 """
 
-import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from onepass_jax.linear.kernels import lazy, simd
-from onepass_jax.linear.kernels.compiler import (
-    helper,
-    is_finite,
-    kernel,
-    lean_kernel,
-    prefetch,
-    prefetch_range,
-)
-from onepass_jax.linear.kernels.losses import row_loss
-from onepass_jax.linear.kernels.products import CACHED_BYTES, prefetch_rows
-from onepass_jax.linear.lazy import C_LIMIT
-
-SHORT_ROW_BYTES = 512
-
-
-class Schedule(NamedTuple):
-    l2: float
-    eta0: float
-    rate: float
-    power: float
-    average_start: float
-    average_decay: float
-    intercept_gain: float
-    a_limit: float
-
-
-@helper
-def _gain(plan: Schedule, steps: float) -> float:
-    # The two usual powers are spelt out, as pow() would be a third of a short row's step.
-    if plan.power == 0.75:
-        root = math.sqrt(1 + plan.rate * steps)
-        return plan.eta0 / (root * math.sqrt(root))
-    if plan.power == 1:
-        return lazy.gain(plan.eta0, plan.rate, 1, steps)
-    return lazy.gain(plan.eta0, plan.rate, plan.power, steps)
-
-
-@helper
-def _begin(plan: Schedule, tally: Any, W: Any, U: Any) -> float:
-    """μ for the next step, after renormalising if that is due."""
-    mu = lazy.average_weight(plan.average_start, plan.average_decay, tally[0])
-    if tally[1] > plan.a_limit or tally[3] > C_LIMIT:
-        tally[1], tally[2], tally[3] = lazy.renormalise(W, U, tally[1], tally[2], tally[3], mu)
-    return mu
-
-
-@helper
-def _step(
-    plan: Schedule, loss: int, y: float, weight: float, mu: float, z: Any, bias: Any, tally: Any
-) -> float:
-    """Turn W·x in `z` into W's move along x. Return U's share of it, or NaN for a bad score."""
-    eta, unscale = _gain(plan, tally[0]), 1 / tally[1]
-    for k in range(len(z)):
-        z[k] = z[k] * unscale + bias[0, k]
-        if not is_finite(z[k]):
-            return math.nan
-    a, b, c, share = lazy.advance(tally[1], tally[2], tally[3], eta * plan.l2, mu)
-    tally[0], tally[1], tally[2], tally[3] = tally[0] + 1, a, b, c
-    tally[4] += weight * row_loss(loss, z, y)
-    for k in range(len(z)):
-        bias[0, k] -= plan.intercept_gain * eta * weight * z[k]
-        bias[1, k] += mu * (bias[0, k] - bias[1, k])
-        z[k] *= -eta * weight * a
-    return share
+from onepass_jax.linear.kernels import scattered, simd
+from onepass_jax.linear.kernels.compiler import is_finite, kernel, lean_kernel
+from onepass_jax.linear.kernels.losses import split_loss, sum_logs
+from onepass_jax.linear.kernels.products import CACHED_BYTES, prefetch_dense_rows, prefetch_rows
+from onepass_jax.linear.kernels.schedule import Schedule, descend, plan_steps
 
 
 @lean_kernel
@@ -89,27 +29,25 @@ def dense_pass(
     table: Any,
     bias: Any,
     tally: Any,
-    z: Any,
+    steps: Any,
+    decays: Any,
 ) -> bool:
-    """`table` has the shape (1 or 2, outputs, whole vectors), so that SIMD runs along a row."""
-    W, U = table[0], table[-1]
-    size, start = X.shape[1] * X.itemsize, np.intp(X.ctypes.data)
-    ahead = 2 + 2048 // (64 + size)
-    for i, row in enumerate(order):
-        later = order[min(i + ahead, len(order) - 1)]
-        if size <= SHORT_ROW_BYTES:
-            prefetch_range(X[later], 0, X.shape[1])
-        upcoming, mu = start + later * size, _begin(plan, tally, W, U)
-        for k in range(len(z)):
-            z[k] = simd.dot(W[k], X[row], upcoming)
-        share = _step(plan, loss, y[i], weights[i], mu, z, bias, tally)
-        if math.isnan(share):
-            return False
-        for k in range(len(z)):
-            if z[k] != 0:
-                simd.add_multiple(W[k], X[row], z[k], upcoming + size // 2)
-                if share != 0:
-                    simd.add_multiple(U[k], X[row], -share * z[k], upcoming + size // 2)
+    """`table` has the shape (1 or 2, 1, whole vectors), so that SIMD runs along a row."""
+    W, U, done = table[0], table[-1], 0
+    while done < len(order):
+        count = plan_steps(plan, weights[done:], tally, W, U, steps)
+        for j in range(count):
+            i, step = np.uint64(done + j), steps[j]
+            x, (front, back) = X[np.uint64(order[i])], prefetch_dense_rows(X, order, done + j)
+            z = simd.dot(W[0], x, front) * step.unscale + bias[0, 0]
+            if not is_finite(z):
+                return False
+            slope, value, decays[j] = split_loss(loss, z, y[i])
+            move = descend(plan, step, slope, bias, 0)
+            simd.add_with_echo(W[0], U[0], x, move, -step.share * move, back)
+            tally[4] += weights[i] * value
+        tally[4] += sum_logs(decays, weights[done : done + count])
+        done += count
     return True
 
 
@@ -126,56 +64,40 @@ def sparse_pass(
     table: Any,
     bias: Any,
     tally: Any,
-    z: Any,
-    moves: Any,
+    steps: Any,
+    decays: Any,
 ) -> bool:
-    """`table` has the shape (features, 1 or 2, outputs), so that a feature is one cache miss."""
-    real, outputs, one = table.dtype.type, np.uint64(table.shape[2]), np.uint64(1)
-    W, U, flat = table[:, 0], table[:, -1], table.reshape(table.size)
-    stride = np.uint64(table.shape[1]) * outputs
-    for i, row in enumerate(order):
-        prefetch_rows(values, indices, starts, order, i)
-        if table.nbytes > CACHED_BYTES and i + 1 < len(order):
-            for p in range(starts[order[i + 1]], starts[order[i + 1] + 1]):
-                prefetch(table, indices[p])
-        mu, first, last = _begin(plan, tally, W, U), starts[row], starts[row + 1]
-        if outputs == 1:
-            total = real(0)
-            for p in range(first, last):
-                total += flat[indices[p] * stride] * values[p]
-            z[0] = total
-        else:
-            z[:] = 0
-            for p in range(first, last):
-                x, at = values[p], indices[p] * stride
-                for k in range(outputs):
-                    z[k] += flat[at + k] * x
-        share = _step(plan, loss, y[i], weights[i], mu, z, bias, tally)
-        if math.isnan(share):
-            return False
-        move, echo = real(z[0]), real(-share * z[0])
-        if outputs > 1:
-            for k in range(outputs):
-                moves[stride - outputs + k] = -share * z[k]
-                moves[k] = z[k]
-            for p in range(first, last):
-                x, at = values[p], indices[p] * stride
-                for k in range(stride):
-                    flat[at + k] += moves[k] * x
-        elif stride == 2 and share != 0:
-            for p in range(first, last):
-                x, at = values[p], indices[p] * stride
-                flat[at], flat[at + one] = flat[at] + move * x, flat[at + one] + echo * x
-        elif move != 0:
-            for p in range(first, last):
-                flat[indices[p] * stride] += move * values[p]
+    """`table` has the shape (features, 1 or 2, 1), so that a feature is one cache miss."""
+    W, U, flat, done = table[:, 0], table[:, -1], table.reshape(table.size), 0
+    stride, is_cached = np.uint64(table.shape[1]), table.nbytes <= CACHED_BYTES
+    while done < len(order):
+        count = plan_steps(plan, weights[done:], tally, W, U, steps)
+        for j in range(count):
+            i, step = done + j, steps[j]
+            prefetch_rows(values, indices, starts, order, i)
+            row = scattered.row(values, indices, starts, order[i])
+            z = scattered.dot(flat, stride, row) * step.unscale + bias[0, 0]
+            if not is_finite(z):
+                return False
+            slope, value, decays[j] = split_loss(loss, z, y[i])
+            move = descend(plan, step, slope, bias, 0)
+            if move != 0:
+                following = scattered.row(values, indices, starts, order[min(i + 1, len(y) - 1)])
+                upcoming = following.indices[:0] if is_cached else following.indices
+                scattered.add_with_echo(flat, stride, row, move, -step.share * move, upcoming)
+            tally[4] += weights[i] * value
+        tally[4] += sum_logs(decays, weights[done : done + count])
+        done += count
     return True
 
 
 @kernel
-def read_out(table: Any, b: float, c: float, out: Any) -> None:
-    """out ← (U + bW)/c, for a `table` laid out as in `sparse_pass`."""
+def read_out(table: Any, b: float, c: float, out: Any) -> bool:
+    """out ← (U + bW)/c, for a `table` laid out as in `sparse_pass`. Is all of it finite?"""
+    finite = True
     for j in range(len(table)):
         for k in range(table.shape[2]):
             U = table[j, 1, k] if table.shape[1] > 1 else 0.0
             out[j, k] = (U + b * table[j, 0, k]) * (1 / c)
+            finite &= is_finite(out[j, k])
+    return finite

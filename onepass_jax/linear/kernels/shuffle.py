@@ -4,14 +4,16 @@ from typing import Any
 
 import numpy as np
 
-from onepass_jax.linear.kernels.compiler import kernel
+from onepass_jax.linear.kernels.compiler import kernel, prefetch
 
-_BLOCK = 2**14
+_BLOCK, _AHEAD = 2**14, 16
 
 
 @kernel
 def _insert(order: Any, start: int, uniforms: Any) -> None:
     for i in range(start, start + len(uniforms)):
+        if i - start + _AHEAD < len(uniforms):
+            prefetch(order, int(uniforms[i - start + _AHEAD] * (i + _AHEAD + 1)))
         j = min(i, int(uniforms[i - start] * (i + 1)))
         order[i] = order[j]
         order[j] = i
@@ -19,7 +21,7 @@ def _insert(order: Any, start: int, uniforms: Any) -> None:
 
 def permutation(size: int, rng: np.random.Generator) -> np.ndarray:
     """Fisher and Yates's shuffle of 0, ..., size − 1."""
-    order = np.empty(size, np.int64)
+    order = np.empty(size, np.uint32 if size <= 2**32 else np.int64)  # half the cache misses
     for start in range(0, size, _BLOCK):
         _insert(order, start, rng.random(min(_BLOCK, size - start)))
     return order

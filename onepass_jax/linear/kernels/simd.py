@@ -16,7 +16,7 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 
-from onepass_jax.linear.kernels.compiler import emit_prefetch, intrinsic
+from onepass_jax.linear.kernels.compiler import emit_prefetch, helper, intrinsic
 
 LANES = 16
 _INT32 = ir.IntType(32)
@@ -37,65 +37,102 @@ def _splat(builder: Any, value: Any) -> Any:
     return builder.shuffle_vector(vector, vector, ir.VectorType(_INT32, LANES)(None))
 
 
-def _vectors(context: Any, builder: Any, types: Any, arguments: Any) -> Iterator[tuple[Any, ...]]:
-    """Emit the loop, and then its tail. For each, yield w's address and the vectors of w and x."""
-    w, x = (context.make_array(types[i])(context, builder, arguments[i]) for i in (0, 1))
-    length = x.nitems
-    lanes, vector = (
-        length.type(LANES),
-        ir.VectorType(context.get_data_type(types[0].dtype), LANES),
-    )
-    align = types[0].dtype.bitwidth // 8
+def _address(builder: Any, array: Any, offset: Any, vector: Any) -> Any:
+    return builder.bitcast(builder.gep(array.data, [offset]), vector.as_pointer())
 
-    def address(array: Any, offset: Any) -> Any:
-        return builder.bitcast(builder.gep(array.data, [offset]), vector.as_pointer())
 
+def _vectors(builder: Any, x: Any, upcoming: Any, real: Any) -> Iterator[tuple[Any, Any]]:
+    """Emit the loop, and then its tail. For each, yield the offset and the vector of x there."""
+    length, align = x.nitems, real.bitwidth // 8
+    lanes, vector = length.type(LANES), _vector_type(real)
     rest = builder.urem(length, lanes)
     whole = builder.sub(length, rest)
     with cgutils.for_range_slice(builder, length.type(0), whole, lanes) as (offset, _):
-        emit_prefetch(
-            builder, builder.add(arguments[-1], builder.mul(offset, offset.type(align // 2)))
-        )
-        at = address(w, offset)
-        yield at, builder.load(at, align=align), builder.load(address(x, offset), align=align)
+        emit_prefetch(builder, builder.add(upcoming, builder.mul(offset, offset.type(align // 2))))
+        yield offset, builder.load(_address(builder, x, offset, vector), align=align)
     with builder.if_then(builder.icmp_unsigned("!=", rest, rest.type(0))):
         places = ir.VectorType(_INT32, LANES)([_INT32(lane) for lane in range(LANES)])
         mask = builder.icmp_signed("<", places, _splat(builder, builder.trunc(rest, _INT32)))
-        operands = [address(x, whole), _INT32(align), mask, vector(None)]
+        operands = [_address(builder, x, whole, vector), _INT32(align), mask, vector(None)]
         kind = ir.FunctionType(vector, [operand.type for operand in operands])
         name = f"llvm.masked.load.v{LANES}f{8 * align}.p0"
-        tail = builder.call(cgutils.get_or_insert_function(builder.module, kind, name), operands)
-        at = address(w, whole)
-        yield at, builder.load(at, align=align), tail
+        load = cgutils.get_or_insert_function(builder.module, kind, name)
+        yield whole, builder.call(load, operands)
+
+
+def _vector_type(real: Any) -> Any:
+    return ir.VectorType(ir.FloatType() if real.bitwidth == 32 else ir.DoubleType(), LANES)
+
+
+def _multiply_add(builder: Any, left: Any, right: Any, total: Any) -> Any:
+    return builder.fadd(total, builder.fmul(left, right, flags=_FLAGS), flags=_FLAGS)
+
+
+def _unpacked(context: Any, builder: Any, signature: Any, arguments: Any) -> list[Any]:
+    """The arguments, with each array as a structure that has `data` and `nitems`."""
+    return [
+        context.make_array(kind)(context, builder, value)
+        if isinstance(kind, numba.types.Array)
+        else value
+        for kind, value in zip(signature.args, arguments, strict=True)
+    ]
+
+
+def _emit_additions(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+    """The arguments are x, `upcoming`, and any number of times an array and its factor."""
+    x, upcoming, *targets = _unpacked(context, builder, signature, arguments)
+    real, factors = signature.args[0].dtype, [_splat(builder, factor) for factor in targets[1::2]]
+    for offset, entries in _vectors(builder, x, upcoming, real):
+        for array, factor in zip(targets[::2], factors, strict=True):
+            at, align = _address(builder, array, offset, entries.type), real.bitwidth // 8
+            total = _multiply_add(builder, factor, entries, builder.load(at, align=align))
+            builder.store(total, at, align=align)
 
 
 @intrinsic
 def dot(_: Any, w: Any, x: Any, upcoming: Any) -> Any:
     """w[:len(x)] @ x."""
+    real = w.dtype
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        vector = ir.VectorType(context.get_data_type(w.dtype), LANES)
+        w, x, upcoming = _unpacked(context, builder, signature, arguments)
+        vector = _vector_type(real)
         total = cgutils.alloca_once(builder, vector)
         builder.store(vector(None), total)
-        for _, left, right in _vectors(context, builder, signature.args, arguments):
-            product = builder.fmul(left, right, flags=_FLAGS)
-            builder.store(builder.fadd(builder.load(total), product, flags=_FLAGS), total)
-        parts = [builder.extract_element(builder.load(total), _INT32(i)) for i in range(LANES)]
-        while (half := len(parts) // 2) > 0:
-            parts = [builder.fadd(parts[i], parts[i + half], flags=_FLAGS) for i in range(half)]
-        return parts[0]
+        for offset, entries in _vectors(builder, x, upcoming, real):
+            weights = builder.load(_address(builder, w, offset, vector), align=real.bitwidth // 8)
+            builder.store(_multiply_add(builder, weights, entries, builder.load(total)), total)
+        parts = builder.load(total)
+        while (half := parts.type.count // 2) > 0:  # as scalars, LLVM would add them in a chain
+            lanes = (ir.VectorType(_INT32, half)(list(range(at, at + half))) for at in (0, half))
+            parts = builder.fadd(*(builder.shuffle_vector(parts, parts, side) for side in lanes))
+        return builder.extract_element(parts, _INT32(0))
 
-    return (w.dtype(w, x, numba.intp), generate) if w.dtype == x.dtype else None
+    return (real(w, x, numba.intp), generate) if real == x.dtype else None
 
 
 @intrinsic
-def add_multiple(_: Any, w: Any, x: Any, factor: Any, upcoming: Any) -> Any:
+def _add_to_one(_: Any, x: Any, upcoming: Any, w: Any, factor: Any) -> Any:
+    signature = numba.void(x, numba.intp, w, w.dtype)
+    return (signature, _emit_additions) if w.dtype == x.dtype else None
+
+
+@intrinsic
+def _add_to_two(_: Any, x: Any, upcoming: Any, w: Any, factor: Any, u: Any, u_factor: Any) -> Any:
+    signature = numba.void(x, numba.intp, w, w.dtype, u, u.dtype)
+    return (signature, _emit_additions) if w.dtype == u.dtype == x.dtype else None
+
+
+@helper
+def add_multiple(w: Any, x: Any, factor: float, upcoming: int) -> None:
     """w[:len(x)] += factor·x."""
+    _add_to_one(x, upcoming, w, factor)
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        factors = _splat(builder, arguments[2])
-        for at, left, right in _vectors(context, builder, signature.args, arguments):
-            total = builder.fadd(left, builder.fmul(factors, right, flags=_FLAGS), flags=_FLAGS)
-            builder.store(total, at, align=w.dtype.bitwidth // 8)
 
-    return (numba.void(w, x, w.dtype, numba.intp), generate) if w.dtype == x.dtype else None
+@helper
+def add_with_echo(w: Any, u: Any, x: Any, factor: float, echo: float, upcoming: int) -> None:
+    """`add_multiple`, and in the same loop u[:len(x)] += echo·x. If `echo` is 0, u may be w."""
+    if echo != 0:
+        _add_to_two(x, upcoming, w, factor, u, echo)
+    elif factor != 0:
+        _add_to_one(x, upcoming, w, factor)
