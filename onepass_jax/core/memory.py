@@ -1,8 +1,10 @@
-"""Refuse at once what cannot fit in memory, rather than be killed later."""
+"""Large arrays: refuse at once what cannot fit in memory, and share out the waits for the rest."""
 
+import math
+import mmap
 import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 import numpy as np
@@ -44,3 +46,20 @@ def in_pieces(work: Callable[[slice], T], array: np.ndarray) -> list[T]:
     edges = np.linspace(0, len(array), pieces + 1).astype(int).tolist()
     with ThreadPoolExecutor(pieces, "onepass-memory") as pool:
         return list(pool.map(work, map(slice, edges, edges[1:])))
+
+
+def touched(zeros: np.ndarray) -> np.ndarray:
+    """New zeros, once the system has given them their pages, which it does only at first use."""
+    flat = zeros.reshape(-1)
+    in_pieces(lambda part: flat[part][:: mmap.PAGESIZE // flat.itemsize].fill(0), flat)
+    return zeros
+
+
+def reserve(shape: tuple[int, ...]) -> Future[np.ndarray] | None:
+    """Float64 zeros that get their pages in the background; None if they are too few to matter."""
+    if 8 * math.prod(shape) < 2 * _PIECE_BYTES:
+        return None
+    pool = ThreadPoolExecutor(1, "onepass-memory")
+    future = pool.submit(np.full, shape, 0.0)
+    pool.shutdown(wait=False)
+    return future

@@ -3,12 +3,13 @@
 import contextlib
 import math
 from collections.abc import Callable, Generator
+from concurrent.futures import Future
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from onepass_jax.core.errors import DivergenceError
-from onepass_jax.core.memory import in_pieces
+from onepass_jax.core.memory import in_pieces, reserve, touched
 from onepass_jax.data.pipeline import prefetched
 from onepass_jax.linear import lazy, products
 from onepass_jax.linear.kernels import sgd as kernels
@@ -41,7 +42,7 @@ def search_gain(cost: Callable[[float], float], first: float) -> float:
 
 def _blank(head: Rows, loss: Loss, vectors: int) -> State:
     return {
-        "table": np.zeros((head.width, vectors, loss.outputs), float_type(head.X)),
+        "table": touched(np.zeros((head.width, vectors, loss.outputs), float_type(head.X))),
         "bias": np.zeros((2, loss.outputs)),
         "tally": np.array([0.0, 1.0, 0.0, 1.0, 0.0]),
     }
@@ -74,10 +75,11 @@ def _numba_pass(state: State, loss: Loss, plan: Schedule, rows: Rows) -> bool:
     return True
 
 
-def _read_out(state: State) -> tuple[np.ndarray, bool]:
-    """θ, and whether it is finite."""
+def _read_out(state: State, room: np.ndarray | None = None) -> tuple[np.ndarray, bool]:
+    """θ, in `room` if it fits there, and whether it is finite."""
     table, (b, c) = state["table"], state["tally"][2:4]
-    theta = np.empty((1 + len(table), table.shape[2]))
+    shape = 1 + len(table), table.shape[2]
+    theta = room if room is not None and room.shape == shape else np.empty(shape)
     theta[0] = state["bias"][1]
     finite = in_pieces(lambda part: kernels.read_out(table[part], b, c, theta[1:][part]), table)
     return theta, all(finite) and bool(np.isfinite(theta[0]).all())
@@ -108,6 +110,7 @@ class SGD(Learner):
 
     options: ClassVar[tuple[str, ...]] = ("eta0", "power", "intercept_gain", "protocol")
     averages = False
+    _room: Future[np.ndarray] | None = None  # for a large θ, made ready during the pass
 
     def __init__(self, settings: Settings, loss: Loss, state: State) -> None:
         super().__init__(settings, loss, state)
@@ -162,6 +165,7 @@ class SGD(Learner):
         if repeat and self.averages and self.plan.average_start == _NEVER:
             state["plan"] = np.array(self.plan._replace(average_start=state["tally"][0]))
         state["tally"][4] = state["pass_weight"] = state["null_loss"] = 0.0
+        self._room = reserve((1 + len(state["table"]), self.loss.outputs))
 
     def _relative(self, weights: np.ndarray) -> np.ndarray:
         """Weights over their running mean, so that their unit does not act as a gain."""
@@ -202,7 +206,8 @@ class SGD(Learner):
         return DivergenceError(f"SGD diverged within {steps:,} steps. {self._remedy()}")
 
     def end_pass(self, observe: Observer) -> Outcome:
-        theta, finite = _read_out(self.state)
+        room, self._room = self._room, None
+        theta, finite = _read_out(self.state, room.result() if room else None)
         total, null = self.state["tally"][4], self.state["null_loss"]
         if not (finite and total <= _DIVERGED * null):
             raise self._divergence()

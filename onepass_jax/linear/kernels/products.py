@@ -31,10 +31,10 @@ def prefetch_rows(values: Any, indices: Any, starts: Any, order: Any, i: int) ->
 def prefetch_dense_rows(X: Any, order: Any, i: int) -> tuple[int, int]:
     """Start to load rows that follow. Return where the halves of one lie, for `simd` to fetch."""
     start, size, last = np.intp(X.ctypes.data), X.shape[1] * X.itemsize, len(order) - 1
-    far = start + order[np.uint64(min(i + 2 * AHEAD, last))] * size
+    far = start + order[np.uint64(min(i + AHEAD, last))] * size
     prefetch_address(far)  # the two ends first, so that the row's pages are in the TLB
     prefetch_address(far + size - 1)
-    front = start + order[np.uint64(min(i + AHEAD, last))] * size
+    front = start + order[np.uint64(min(i + AHEAD // 2, last))] * size
     return front, front + size // 2
 
 

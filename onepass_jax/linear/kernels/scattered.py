@@ -1,6 +1,9 @@
 """A dot product and an axpy between a sparse row and a flat table of weights.
 
-Feature j's weight is `table[j * stride]`. Indices and strides are unsigned, and nothing is checked.
+Feature j's weight is `table[j * stride]`. Every position is unsigned, and nothing is checked.
+
+Each loop also prefetches the weights of half of the row `upcoming`. Spread through the arithmetic,
+the waits for a large table overlap with it; in one burst they do not.
 """
 
 from typing import Any, NamedTuple
@@ -11,31 +14,46 @@ from llvmlite import ir
 
 from onepass_jax.linear.kernels.compiler import exact_helper, helper, intrinsic, prefetch
 
+_ONE, _TWO, _THREE, _FOUR = np.arange(1, 5, dtype=np.uint64)
+
 
 class Row(NamedTuple):
+    """Entries `first` to `last` (excluded) of a CSR matrix."""
+
     values: Any
     indices: Any
+    first: Any
+    last: Any
 
 
 @helper
 def row(values: Any, indices: Any, starts: Any, number: int) -> Row:
-    """A row of a CSR matrix."""
-    first, last = np.intp(starts[number]), np.intp(starts[number + 1])
-    return Row(values[first:last], indices[first:last])
+    at = np.uint64(number)
+    return Row(values, indices, np.uint64(starts[at]), np.uint64(starts[at + _ONE]))
+
+
+@helper
+def _fetch_two(table: Any, stride: int, x: Row, at: int) -> None:
+    if at + _ONE < x.last:
+        prefetch(table, x.indices[at] * stride)
+        prefetch(table, x.indices[at + _ONE] * stride)
 
 
 @exact_helper
-def dot(table: Any, stride: int, x: Row) -> float:
+def dot(table: Any, stride: int, x: Row, upcoming: Row | None) -> float:
     """Four sums in turn. Free to reorder them, LLVM would gather, which can take twice as long."""
-    values, indices = x
+    values, indices, p, last = x
     a = b = c = d = table.dtype.type(0)
-    for four in range(len(values) // 4):
-        a += table[indices[4 * four] * stride] * values[4 * four]
-        b += table[indices[4 * four + 1] * stride] * values[4 * four + 1]
-        c += table[indices[4 * four + 2] * stride] * values[4 * four + 2]
-        d += table[indices[4 * four + 3] * stride] * values[4 * four + 3]
-    for p in range(len(values) // 4 * 4, len(values)):
+    while p + _FOUR <= last:
+        if upcoming is not None:
+            _fetch_two(table, stride, upcoming, upcoming.first + p - x.first)
         a += table[indices[p] * stride] * values[p]
+        b += table[indices[p + _ONE] * stride] * values[p + _ONE]
+        c += table[indices[p + _TWO] * stride] * values[p + _TWO]
+        d += table[indices[p + _THREE] * stride] * values[p + _THREE]
+        p += _FOUR
+    for rest in range(p, last):
+        a += table[indices[rest] * stride] * values[rest]
     return (a + b) + (c + d)
 
 
@@ -62,17 +80,16 @@ def _add_to_pair(_: Any, table: Any, at: Any, x: Any, left: Any, right: Any) -> 
 
 
 @helper
-def add_with_echo(table: Any, stride: int, x: Row, move: float, echo: float, upcoming: Any) -> None:
-    """Add move·x to the weights and, if `stride` is 2, echo·x to the numbers beside them.
-
-    Meanwhile fetch the weights of the features `upcoming`.
-    """
-    values, indices = x
+def add_with_echo(
+    table: Any, stride: int, x: Row, move: float, echo: float, upcoming: Row | None
+) -> None:
+    """Add move·x to the weights and, if `stride` is 2, echo·x to the numbers beside them."""
     left, right = table.dtype.type(move), table.dtype.type(echo)
-    for p in range(len(values)):
-        if p < len(upcoming):
-            prefetch(table, upcoming[p] * stride)
+    for p in range(x.first, x.last):
+        if upcoming is not None:  # noqa: SIM102 (Numba prunes only a bare test for None)
+            if (p - x.first) & _THREE == _TWO:
+                _fetch_two(table, stride, upcoming, upcoming.first + p - x.first)
         if stride == 2:
-            _add_to_pair(table, indices[p] * stride, values[p], left, right)
+            _add_to_pair(table, x.indices[p] * _TWO, x.values[p], left, right)
         else:
-            table[indices[p]] += left * values[p]
+            table[x.indices[p]] += left * x.values[p]

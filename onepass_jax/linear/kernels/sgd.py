@@ -76,14 +76,18 @@ def sparse_pass(
             i, step = done + j, steps[j]
             prefetch_rows(values, indices, starts, order, i)
             row = scattered.row(values, indices, starts, order[i])
-            z = scattered.dot(flat, stride, row) * step.unscale + bias[0, 0]
+            upcoming = scattered.row(values, indices, starts, order[min(i + 1, len(order) - 1)])
+            if is_cached:
+                z = scattered.dot(flat, stride, row, None) * step.unscale + bias[0, 0]
+            else:
+                z = scattered.dot(flat, stride, row, upcoming) * step.unscale + bias[0, 0]
             if not is_finite(z):
                 return False
             slope, value, decays[j] = split_loss(loss, z, y[i])
             move = descend(plan, step, slope, bias, 0)
-            if move != 0:
-                following = scattered.row(values, indices, starts, order[min(i + 1, len(y) - 1)])
-                upcoming = following.indices[:0] if is_cached else following.indices
+            if move != 0 and is_cached:
+                scattered.add_with_echo(flat, stride, row, move, -step.share * move, None)
+            elif move != 0:
                 scattered.add_with_echo(flat, stride, row, move, -step.share * move, upcoming)
             tally[4] += weights[i] * value
         tally[4] += sum_logs(decays, weights[done : done + count])
