@@ -123,8 +123,8 @@ class SGD(Learner):
         X = head.matrix(float_type(head.X))
         if head.sparse and X.shape[1] > X.nnz:  # so that a trial gain does not cost O(d)
             X = used_columns(X)[1]
-        head, entries = head.with_matrix(X), X.data if head.sparse else X
-        squares = float(np.square(entries, dtype=np.float64).sum())
+        head, entries = head.with_matrix(X), X.data if head.sparse else X.ravel()
+        squares = float(np.einsum("i,i", entries, entries, dtype=np.float64))
         plan = cls._plan(settings, squares / max(1, int(np.count_nonzero(entries))) or 1.0)
         plan = plan._replace(a_limit=lazy.A_LIMIT[state["table"].dtype.name])
         eta0 = settings.eta0

@@ -35,7 +35,7 @@ def helper(function: Callable[..., Any]) -> Any:
 
 def exact_helper(function: Callable[..., Any]) -> Any:
     """A `helper` whose sums stay in the order written."""
-    return numba.njit(forceinline=True, **OPTIONS | {"fastmath": {"contract"}})(function)
+    return numba.njit(forceinline=True, fastmath={"contract"}, error_model="numpy")(function)
 
 
 @helper

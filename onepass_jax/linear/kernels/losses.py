@@ -33,7 +33,7 @@ def split_loss(loss: int, z: float, y: float) -> tuple[float, float, float]:
 
 @helper
 def sum_logs(decays: Any, weights: Any) -> float:
-    """Σ weight·log(1 + d) for d in [0, 1], by the series of 2 atanh(d/(2 + d)), which vectorises."""
+    """Σ weight·log(1 + d) for d in [0, 1], by the series of 2 atanh(d/(2 + d)): it vectorises."""
     total = 0.0
     for i in range(len(weights)):
         ratio, series = decays[i] / (2 + decays[i]), 0.0

@@ -47,10 +47,15 @@ def _vectors(builder: Any, x: Any, upcoming: Any, real: Any) -> Iterator[tuple[A
     lanes, vector = length.type(LANES), _vector_type(real)
     rest = builder.urem(length, lanes)
     whole = builder.sub(length, rest)
-    with cgutils.for_range_slice(builder, length.type(0), whole, lanes) as (offset, _):
+
+    def fetch(offset: Any) -> None:
         emit_prefetch(builder, builder.add(upcoming, builder.mul(offset, offset.type(align // 2))))
+
+    with cgutils.for_range_slice(builder, length.type(0), whole, lanes) as (offset, _):
+        fetch(offset)
         yield offset, builder.load(_address(builder, x, offset, vector), align=align)
     with builder.if_then(builder.icmp_unsigned("!=", rest, rest.type(0))):
+        fetch(whole)
         places = ir.VectorType(_INT32, LANES)([_INT32(lane) for lane in range(LANES)])
         mask = builder.icmp_signed("<", places, _splat(builder, builder.trunc(rest, _INT32)))
         operands = [_address(builder, x, whole, vector), _INT32(align), mask, vector(None)]
