@@ -81,7 +81,7 @@ def fit(
     result: dict[str, Any] = {
         "sentences": len(corpus),
         "tokens": len(corpus.codes),
-        "labels": len(fitted.labels),
+        "labels": len(fitted.classes),
         "parameters": fitted.weights.size,
         "method": fitted.method,
         "epochs": last.epoch,

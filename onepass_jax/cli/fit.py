@@ -46,7 +46,9 @@ def fit(
     intervals: Annotated[
         bool, typer.Option("--intervals", help="Print plug-in confidence intervals.")
     ] = False,
-    level: Annotated[float, typer.Option(help="The intervals' coverage.")] = 0.95,
+    level: Annotated[
+        float | None, typer.Option(help="The intervals' coverage.  [default: 0.95]")
+    ] = None,
     checkpoint: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Save progress here, and resume from it.")
     ] = None,
@@ -85,6 +87,9 @@ def fit(
     """
     if train == test == "-":
         raise InputError("Standard input can be the training file or the test file, not both.")
+    if level is not None and not intervals:
+        raise InputError("--level is the coverage of intervals. Add --intervals, or leave it out.")
+    level = 0.95 if level is None else level
     check_level(level)
     if model is not None:
         check_destination(model, [train, test, checkpoint])

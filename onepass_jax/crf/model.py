@@ -66,7 +66,7 @@ class CRFModel:
     training columns. The label column may be left out, except for `evaluate`.
 
     Attributes:
-        weights: A row for each of `feature_names`, and a column for each of `labels`.
+        weights: A row for each of `feature_names`, and a column for each of `classes`.
         method: How it was trained.
         l2: The penalty λ = 1/(cn), for n training sentences.
         eta0: The first gain η0, given or found; None if the method used none.
@@ -87,7 +87,7 @@ class CRFModel:
     history: list[Epoch]
 
     @property
-    def labels(self) -> tuple[str, ...]:
+    def classes(self) -> tuple[str, ...]:
         """The labels seen in training, sorted."""
         return self._features.labels
 
@@ -104,7 +104,7 @@ class CRFModel:
     def predict(self, sentences: Sentences) -> list[list[str]]:
         """The most probable labels of each sentence."""
         corpus, path = self._run(kernels.best_labels, sentences)
-        return corpus.split([self.labels[label] for label in path.tolist()])
+        return corpus.split([self.classes[label] for label in path.tolist()])
 
     def predict_proba(self, sentences: Sentences) -> list[np.ndarray]:
         """For each sentence, the probability of each label at each token: (tokens, labels)."""
@@ -150,21 +150,22 @@ class CRFModel:
 
     def __repr__(self) -> str:
         return (
-            f"CRFModel(method={self.method!r}, labels={len(self.labels)}, "
+            f"CRFModel(method={self.method!r}, classes={len(self.classes)}, "
             f"weights={self.weights.size})"
         )
 
     def _run(self, kernel: Any, sentences: Sentences) -> tuple[Corpus, np.ndarray]:
         corpus, columns = to_corpus(sentences), self._features.columns
         if not len(corpus.codes):
-            return corpus, np.empty((0, len(self.labels)))
+            return corpus, np.empty((0, len(self.classes)))
         if corpus.columns not in (columns, columns + 1):
             raise InputError(
                 f"{corpus.origin}: a token has {corpus.columns} column(s), but the model reads "
-                f"{columns}, or {columns + 1} with a label. Give the columns of the training data."
+                f"{columns}, or {columns + 1} with a label. Give the columns of the training data, "
+                "and wrap a single sentence in a list."
             )
         chains = self._features.apply(corpus)
-        return corpus, kernel(new_lattice(chains, len(self.labels)), chains, self.weights)
+        return corpus, kernel(new_lattice(chains, len(self.classes)), chains, self.weights)
 
 
 def to_corpus(sentences: Sentences) -> Corpus:

@@ -17,6 +17,7 @@ from onepass_jax.linear.inputs import Chunk
 from onepass_jax.linear.trainer import Trainer
 
 _KIND, _VERSION = "fit checkpoint", 1
+_SIDE_BY_SIDE = 32
 _REMEDY = "Run the fit as it was first run, or give it another checkpoint file."
 
 
@@ -105,7 +106,16 @@ def _checksum(chunk: Chunk, before: int) -> int:
     for array in arrays:
         bits = array if array.itemsize <= 8 else array.astype(np.float64)
         bits = bits.view(f"u{bits.itemsize}")
-        parts += [bits.sum(0, dtype=bits.dtype, keepdims=True), bits[:: 1 + len(bits) // 32]]
+        parts += [_column_sums(bits), bits[:: 1 + len(bits) // 32]]
     for part in parts + ([] if chunk.weights is None else [chunk.weights]):
         before = zlib.crc32(part.tobytes(), before)
     return before
+
+
+def _column_sums(bits: np.ndarray) -> np.ndarray:
+    """They wrap around. Short rows are first laid side by side, so that NumPy's loops are long."""
+    whole = len(bits) // _SIDE_BY_SIDE * _SIDE_BY_SIDE
+    if bits.ndim == 2 and bits.flags.c_contiguous and whole and bits.size:
+        wide = bits[:whole].reshape(-1, _SIDE_BY_SIDE * bits.shape[1]).sum(0, dtype=bits.dtype)
+        bits = np.concatenate([wide.reshape(_SIDE_BY_SIDE, -1), bits[whole:]])
+    return bits.sum(0, dtype=bits.dtype, keepdims=True)

@@ -14,10 +14,10 @@ from onepass_jax.groups import encode_groups
 from onepass_jax.linear import files, labels
 from onepass_jax.linear.checkpoints import Checkpoint
 from onepass_jax.linear.epochs import Recorder
-from onepass_jax.linear.inputs import Chunk
+from onepass_jax.linear.inputs import Chunk, check_frame, check_width
 from onepass_jax.linear.learner import Outcome
 from onepass_jax.linear.methods import learner_class
-from onepass_jax.linear.model import LinearModel, check_frame, check_width
+from onepass_jax.linear.model import LinearModel
 from onepass_jax.linear.settings import Settings, check_number
 from onepass_jax.linear.sources import Source, as_source
 from onepass_jax.linear.trainer import Trainer

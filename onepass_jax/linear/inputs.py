@@ -1,12 +1,14 @@
 """Users' arrays, checked and brought to one form without copying where that is possible."""
 
+import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse
 
-from onepass_jax.core.errors import InputError
+from onepass_jax.core.errors import InputError, OnePassWarning
 from onepass_jax.core.memory import in_pieces
+from onepass_jax.data.schema import Schema
 from onepass_jax.linear.rows import Matrix
 
 
@@ -194,3 +196,24 @@ def check_finite(X: Matrix, first_row: int = 0) -> None:
                 f"X has {'NaN' if np.isnan(value) else value} in row {first_row + row}, column "
                 f"{column}, counting from 0. Drop that row or fill the value in."
             ) from None
+
+
+def check_frame(X: Any, schema: Schema) -> None:
+    """Refuse a frame that holds a file's columns, where the model needs its features."""
+    names = column_names(X)
+    if names and (schema.scale or set(names) & set(schema.categories)):
+        change = "scaled" if schema.scale else "encoded"
+        raise InputError(
+            f"The model was fitted to {change} features, and a frame would not be {change}. Save "
+            "it as CSV or Parquet, and pass the path."
+        )
+
+
+def check_width(X: Matrix, width: int, *, stacklevel: int) -> None:
+    if isinstance(X, np.ndarray) and X.shape[1] != width:
+        warnings.warn(
+            f"X has {X.shape[1]} columns and the model has {width}. The last ones count as zero "
+            "where either lacks them. Check that the columns line up.",
+            OnePassWarning,
+            stacklevel=stacklevel,
+        )

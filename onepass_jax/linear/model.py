@@ -1,4 +1,4 @@
-"""A fitted linear model, and its file."""
+"""A fitted linear model."""
 
 import dataclasses
 import warnings
@@ -8,46 +8,21 @@ import numpy as np
 import scipy  # loads scipy.special on first use
 
 from onepass_jax.core.errors import InputError, OnePassWarning
-from onepass_jax.core.files import PathLike, load_archive, save_archive
+from onepass_jax.core.files import PathLike
 from onepass_jax.core.tables import Table
 from onepass_jax.data.schema import Schema
 from onepass_jax.data.streams import passes_of
-from onepass_jax.linear import evaluation, files, intervals
+from onepass_jax.linear import evaluation, files, intervals, storage
 from onepass_jax.linear.epochs import Epoch, Recorder
 from onepass_jax.linear.evaluation import Evaluation
-from onepass_jax.linear.inputs import as_matrix, column_names
+from onepass_jax.linear.inputs import as_matrix, check_frame, check_width
 from onepass_jax.linear.intervals import Intervals
-from onepass_jax.linear.labels import loss_for
-from onepass_jax.linear.learner import Outcome, State, prefixed, section
+from onepass_jax.linear.learner import Outcome, State
 from onepass_jax.linear.losses import softmax
-from onepass_jax.linear.methods import learner_class
-from onepass_jax.linear.rows import Matrix, Rows
+from onepass_jax.linear.rows import Rows
 from onepass_jax.linear.settings import Settings
 from onepass_jax.linear.sources import as_source
 from onepass_jax.linear.trainer import Trainer
-
-_KIND, _VERSION = "linear model", 1
-
-
-def check_frame(X: Any, schema: Schema) -> None:
-    """Refuse a frame that holds a file's columns, where the model needs its features."""
-    names = column_names(X)
-    if names and (schema.scale or set(names) & set(schema.categories)):
-        change = "scaled" if schema.scale else "encoded"
-        raise InputError(
-            f"The model was fitted to {change} features, and a frame would not be {change}. Save "
-            "it as CSV or Parquet, and pass the path."
-        )
-
-
-def check_width(X: Matrix, width: int, *, stacklevel: int) -> None:
-    if isinstance(X, np.ndarray) and X.shape[1] != width:
-        warnings.warn(
-            f"X has {X.shape[1]} columns and the model has {width}. The last ones count as zero "
-            "where either lacks them. Check that the columns line up.",
-            OnePassWarning,
-            stacklevel=stacklevel,
-        )
 
 
 @dataclasses.dataclass(repr=False, eq=False)
@@ -106,6 +81,10 @@ class LinearModel:
     @property
     def l2(self) -> float:
         return self._settings.l2
+
+    @property
+    def method(self) -> str:
+        return self._settings.method
 
     @property
     def rule(self) -> str:
@@ -263,49 +242,9 @@ class LinearModel:
         A resumable file has what `partial_fit` needs, which can include thousands of training rows.
         Pass `resumable=False` for a smaller file that holds none.
         """
-        arrays = prefixed("state", self._state if resumable and self._state else {})
-        arrays["theta"] = self._outcome.theta
-        if self.classes is not None:
-            arrays["classes"] = self.classes
-        metadata = {
-            "settings": dataclasses.asdict(self._settings),
-            "rule": self.rule,
-            "eta0": self.eta0,
-            "feature_names": self.feature_names,
-            "examples": self.examples,
-            "history": [epoch._asdict() for epoch in self.history],
-            "schema": self._schema and vars(self._schema),
-        }
-        if self._intervals is not None:
-            arrays["covariance"], arrays["effective_examples"], groups, doubts = self._intervals
-            metadata["intervals"] = {"groups": groups, "doubts": doubts}
-        save_archive(path, kind=_KIND, version=_VERSION, metadata=metadata, arrays=arrays)
+        storage.save(path, vars(self) | ({} if resumable else {"_state": None}))
 
     @classmethod
     def load(cls, path: PathLike) -> Self:
         """Read a model that `save` wrote."""
-        _, metadata, arrays = load_archive(path, kind=_KIND, newest_version=_VERSION)
-        try:
-            settings = Settings(**metadata["settings"])
-            learner_class(settings)
-            theta, classes = arrays["theta"].astype(np.float64, copy=False), arrays.get("classes")
-            outputs = loss_for(settings.loss, classes).outputs
-            if theta.shape[1:] != (outputs,) or not (theta.size and np.isfinite(theta).all()):
-                raise ValueError("its weights do not fit its classes")
-            found = None
-            if "intervals" in metadata:
-                matrices = arrays["covariance"], arrays["effective_examples"]
-                found = Intervals(*matrices, **metadata["intervals"])
-            return cls(
-                settings,
-                Outcome(theta, metadata["rule"], eta0=metadata["eta0"]),
-                section(arrays, "state") or None,
-                classes,
-                metadata["feature_names"],
-                metadata["examples"],
-                [Epoch(**epoch) for epoch in metadata["history"]],
-                Schema(**metadata["schema"]) if metadata.get("schema") else None,
-                found,
-            )
-        except (KeyError, TypeError, ValueError) as error:
-            raise InputError(f"{path} is damaged ({error}). Save the model again.") from error
+        return cls(**storage.load(path))

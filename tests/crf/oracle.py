@@ -55,7 +55,7 @@ class BruteForce:
     """Enumerates every path. A path's features are counts, in an array shaped like the weights."""
 
     def __init__(self, model):
-        self.templates, self.labels = model.templates, model.labels
+        self.templates, self.labels = model.templates, model.classes
         self.rows = {name: row for row, name in enumerate(model.feature_names)}
 
     def features(self, sentence, path):

@@ -27,7 +27,7 @@ def test_predictions_match_enumeration(templates, scale):
     for sentence, best, marginals in results:
         paths, _, log_p = oracle.distribution(weights, sentence)
         assert log_p[paths.index(tuple(best))] == pytest.approx(log_p.max())
-        one_hot = np.array(paths)[..., None] == np.array(model.labels)
+        one_hot = np.array(paths)[..., None] == np.array(model.classes)
         np.testing.assert_allclose(marginals, np.tensordot(np.exp(log_p), one_hot, 1), atol=1e-10)
         losses.append(oracle.loss_and_gradient(weights, sentence)[0])
     assert model.evaluate(TEST).loss == pytest.approx(np.mean(losses))

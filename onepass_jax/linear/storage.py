@@ -1,0 +1,71 @@
+"""A linear model's file, to and from the fields of a `LinearModel`."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from onepass_jax.core.errors import InputError
+from onepass_jax.core.files import PathLike, load_archive, save_archive
+from onepass_jax.data.schema import Schema
+from onepass_jax.linear.epochs import Epoch
+from onepass_jax.linear.intervals import Intervals
+from onepass_jax.linear.labels import loss_for
+from onepass_jax.linear.learner import Outcome, prefixed, section
+from onepass_jax.linear.methods import learner_class
+from onepass_jax.linear.settings import Settings
+
+_KIND, _VERSION = "linear model", 1
+
+
+def save(path: PathLike, fields: Mapping[str, Any]) -> None:
+    outcome, schema, found = fields["_outcome"], fields["_schema"], fields["_intervals"]
+    arrays = prefixed("state", fields["_state"] or {}) | {"theta": outcome.theta}
+    if fields["classes"] is not None:
+        arrays["classes"] = fields["classes"]
+    metadata = {
+        "settings": dataclasses.asdict(fields["_settings"]),
+        "rule": outcome.rule,
+        "eta0": outcome.eta0,
+        "feature_names": fields["feature_names"],
+        "examples": fields["examples"],
+        "history": [epoch._asdict() for epoch in fields["history"]],
+        "schema": schema and vars(schema),
+    }
+    if found is not None:
+        arrays["covariance"], arrays["effective_examples"], groups, doubts = found
+        metadata["intervals"] = {"groups": groups, "doubts": doubts}
+    save_archive(path, kind=_KIND, version=_VERSION, metadata=metadata, arrays=arrays)
+
+
+def load(path: PathLike) -> dict[str, Any]:
+    _, metadata, arrays = load_archive(path, kind=_KIND, newest_version=_VERSION)
+    try:
+        return _fields(metadata, arrays)
+    except (KeyError, TypeError, ValueError) as error:
+        raise InputError(f"{path} is damaged ({error}). Save the model again.") from error
+
+
+def _fields(metadata: Mapping[str, Any], arrays: dict[str, np.ndarray]) -> dict[str, Any]:
+    settings = Settings(**metadata["settings"])
+    learner_class(settings)  # which refuses options that do not go together
+    theta, classes = arrays["theta"].astype(np.float64, copy=False), arrays.get("classes")
+    outputs = loss_for(settings.loss, classes).outputs
+    if theta.shape[1:] != (outputs,) or not (theta.size and np.isfinite(theta).all()):
+        raise ValueError("its weights do not fit its classes")
+    found = None
+    if "intervals" in metadata:
+        matrices = arrays["covariance"], arrays["effective_examples"]
+        found = Intervals(*matrices, **metadata["intervals"])
+    return {
+        "_settings": settings,
+        "_outcome": Outcome(theta, metadata["rule"], eta0=metadata["eta0"]),
+        "_state": section(arrays, "state") or None,
+        "classes": classes,
+        "feature_names": metadata["feature_names"],
+        "examples": metadata["examples"],
+        "history": [Epoch(**epoch) for epoch in metadata["history"]],
+        "_schema": Schema(**metadata["schema"]) if metadata.get("schema") else None,
+        "_intervals": found,
+    }
