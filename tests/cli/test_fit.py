@@ -85,6 +85,12 @@ def test_divergence_has_status_1(onepass, train):
     assert onepass("fit", train, *options).status == 1
 
 
+def test_a_level_without_intervals_is_refused(onepass, train):
+    status, _, stderr = onepass("fit", train, "--level", 0.9)
+    assert status == 2
+    assert "Add --intervals" in stderr
+
+
 def test_the_model_must_have_a_place_of_its_own(onepass, train, tmp_path):
     assert "would overwrite" in onepass("fit", train, "--model", train).stderr
     assert "folder that exists" in onepass("fit", train, "--model", tmp_path / "no/model").stderr

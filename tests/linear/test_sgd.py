@@ -8,6 +8,8 @@ import optax
 import pytest
 import scipy.sparse
 import scipy.stats
+from hypothesis import given
+from hypothesis import strategies as st
 from sklearn.linear_model import SGDClassifier, SGDRegressor
 
 import onepass_jax as op
@@ -95,6 +97,50 @@ def test_the_kernels_follow_the_dense_transform(sample, loss, classes):
         model = op.fit(store(X[:steps]), y[:steps], shuffle=False, **options)
         np.testing.assert_allclose(model.coef, coef[steps - 1].T.squeeze(), atol=1e-9)
         np.testing.assert_allclose(model.intercept, intercept[steps - 1].squeeze(), atol=1e-9)
+
+
+@given(
+    seed=st.integers(0, 2**32),
+    rows=st.sampled_from([2, 255, 257, 700]),
+    features=st.integers(1, 40),
+    filled=st.floats(0, 1),
+    spacing=st.sampled_from([0, 1, 20_000]),  # dense; sparse; and sparse, too wide for the cache
+    method=st.sampled_from(["sgd", "asgd"]),
+)
+def test_rows_of_any_length_take_the_steps_of_a_plain_loop(
+    seed, rows, features, filled, spacing, method
+):
+    rng = np.random.default_rng(seed)
+    X = rng.normal(size=(rows, features)) * (rng.random((rows, features)) < filled)
+    y, weights = rng.permutation(np.resize([-1, 1], rows)), rng.uniform(0.5, 2, rows)
+    w, b, iterates, losses = np.zeros(features), 0.0, [], []
+    relative = weights * np.arange(1, rows + 1) / weights.cumsum()
+    for t, (x, label, weight) in enumerate(zip(X, y, relative, strict=True)):
+        eta, margin = 0.1 / (1 + 0.1 * t) ** 0.1, label * (w @ x + b)
+        push = eta * weight * label / (1 + np.exp(margin))
+        w, b = (1 - eta) * w + push * x, b + push
+        iterates.append([*w, b])
+        losses.append(np.logaddexp(0, -margin))
+
+    if spacing:
+        X = scipy.sparse.csr_array(X)
+        X = scipy.sparse.csr_array((X.data, X.indices * spacing, X.indptr), (rows, 40 * spacing))
+    options = {"l2": 1.0, "eta0": 0.1, "power": 0.1, "intercept_gain": 1, "shuffle": False}
+    options |= {"average_start": 0} if method == "asgd" else {}
+    model = op.fit(X, y, method=method, sample_weight=weights, **options)
+    expected = np.mean(iterates, axis=0) if method == "asgd" else iterates[-1]
+    found = [*model.coef[:: spacing or 1][:features], model.intercept]
+    np.testing.assert_allclose(found, expected, atol=1e-9)
+    assert model.progressive_loss == pytest.approx(np.average(losses, weights=relative), rel=1e-9)
+
+
+def test_weights_too_many_for_one_thread_are_read_out_alike(sample):
+    X, y = sample()
+    X, spacing = scipy.sparse.csr_array(X), 500_000
+    wide = scipy.sparse.csr_array((X.data, X.indices * spacing, X.indptr), (len(y), 9 * spacing))
+    few, many = (op.fit(rows, y, method="asgd", epochs=2, eta0=0.1) for rows in (X, wide))
+    np.testing.assert_allclose(many.coef[::spacing], few.coef, atol=1e-12)
+    assert np.count_nonzero(many.coef) == 9
 
 
 @pytest.mark.slow
