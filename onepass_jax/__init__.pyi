@@ -1,6 +1,7 @@
 from . import batch as batch
 from . import crf as crf
 from . import data as data
+from . import gains as gains
 from . import groups as groups
 from . import inference as inference
 from . import linear as linear
@@ -17,7 +18,6 @@ from .studies import Method as Method
 from .studies import StudyResult as StudyResult
 from .studies import study as study
 from .studies import sweep as sweep
-from .transforms import gains as gains
 from .transforms.averaging import averaged as averaged
 from .transforms.averaging import averaged_params as averaged_params
 from .transforms.optimizers import asgd as asgd

@@ -1,5 +1,6 @@
 """What is public stays, is documented, and starts fast."""
 
+import importlib
 import inspect
 import subprocess
 import sys
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+import onepass_jax as op
 from tests import surface
 
 OBJECTS = dict(surface.public_objects())
@@ -40,3 +42,10 @@ def test_each_public_name_is_on_the_api_page():
 def test_heavy_libraries_load_only_when_needed(code, unloaded):
     probe = f"{code}; import sys; print(*[name for name in {unloaded} if name in sys.modules])"
     assert subprocess.check_output([sys.executable, "-c", probe], text=True).split() == []
+
+
+def test_each_namespace_can_be_imported_by_its_name():
+    namespaces = [name for name in op.__all__ if inspect.ismodule(getattr(op, name))]
+    assert "gains" in namespaces
+    for name in namespaces:
+        assert importlib.import_module(f"onepass_jax.{name}") is getattr(op, name)

@@ -81,7 +81,7 @@ def fit(
     result: dict[str, Any] = {
         "sentences": len(corpus),
         "tokens": len(corpus.codes),
-        "labels": len(fitted.classes),
+        "classes": list(fitted.classes),
         "parameters": fitted.weights.size,
         "method": fitted.method,
         "epochs": last.epoch,
@@ -137,7 +137,7 @@ def _as_text(result: dict[str, Any]) -> str:
         names = [name for name, value in history[-1].items() if value is not None]
         rows = [names, *([_spell(epoch[name]) for name in names] for epoch in history)]
         lines = ["".join(f"{cell:>12}" for cell in row) for row in rows] + [""]
-    for name, value in result.items():
+    for name, value in (result | {"classes": len(result["classes"])}).items():
         if isinstance(value, str | int | float):
             lines.append(f"{name.replace('_', ' '):<16}{_spell(value)}")
     return "\n".join(lines)

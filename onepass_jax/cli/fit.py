@@ -52,7 +52,9 @@ def fit(
     checkpoint: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Save progress here, and resume from it.")
     ] = None,
-    checkpoint_seconds: Annotated[float, typer.Option(help="The time between saves.")] = 30,
+    checkpoint_seconds: Annotated[
+        float | None, typer.Option(help="The time between saves.  [default: 30]")
+    ] = None,
     target: Annotated[
         str | None,
         typer.Option(
@@ -89,6 +91,8 @@ def fit(
         raise InputError("Standard input can be the training file or the test file, not both.")
     if level is not None and not intervals:
         raise InputError("--level is the coverage of intervals. Add --intervals, or leave it out.")
+    if checkpoint_seconds is not None and checkpoint is None:
+        raise InputError("--checkpoint-seconds has no file to save to. Add --checkpoint FILE.")
     level = 0.95 if level is None else level
     check_level(level)
     if model is not None:
@@ -128,7 +132,7 @@ def fit(
         test=None if test is None else Stream(test, **shared),
         intervals="plug-in" if intervals else None,
         checkpoint=checkpoint,
-        checkpoint_seconds=checkpoint_seconds,
+        checkpoint_seconds=30 if checkpoint_seconds is None else checkpoint_seconds,
     )
     if model is not None:
         fitted.save(model, resumable=False)

@@ -3,12 +3,12 @@
 import dataclasses
 import math
 import time
-import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from onepass_jax.core.errors import InputError
 from onepass_jax.core.files import PathLike, discard_drafts, load_archive, save_archive
@@ -17,7 +17,7 @@ from onepass_jax.linear.inputs import Chunk
 from onepass_jax.linear.trainer import Trainer
 
 _KIND, _VERSION = "fit checkpoint", 1
-_SIDE_BY_SIDE = 32
+_TILE_BYTES = 2**20
 _REMEDY = "Run the fit as it was first run, or give it another checkpoint file."
 
 
@@ -97,25 +97,12 @@ class Checkpoint:
 
 
 def _checksum(chunk: Chunk, before: int) -> int:
-    """Of the targets and weights. Of X, at far less cost: its bits summed by column, and a sample
-    of its rows, which shows their order.
-    """
+    """XXH3 of the shape, then of every array in C order, with the checksum `before` as its seed."""
     X = chunk.X
+    digest = xxhash.xxh3_64(np.array(X.shape, np.int64).data, seed=before)
     arrays: list[Any] = [X] if isinstance(X, np.ndarray) else [X.data, X.indices, X.indptr]
-    parts = [np.array(X.shape, np.int64), chunk.y]
-    for array in arrays:
-        bits = array if array.itemsize <= 8 else array.astype(np.float64)
-        bits = bits.view(f"u{bits.itemsize}")
-        parts += [_column_sums(bits), bits[:: 1 + len(bits) // 32]]
-    for part in parts + ([] if chunk.weights is None else [chunk.weights]):
-        before = zlib.crc32(part.tobytes(), before)
-    return before
-
-
-def _column_sums(bits: np.ndarray) -> np.ndarray:
-    """They wrap around. Short rows are first laid side by side, so that NumPy's loops are long."""
-    whole = len(bits) // _SIDE_BY_SIDE * _SIDE_BY_SIDE
-    if bits.ndim == 2 and bits.flags.c_contiguous and whole and bits.size:
-        wide = bits[:whole].reshape(-1, _SIDE_BY_SIDE * bits.shape[1]).sum(0, dtype=bits.dtype)
-        bits = np.concatenate([wide.reshape(_SIDE_BY_SIDE, -1), bits[whole:]])
-    return bits.sum(0, dtype=bits.dtype, keepdims=True)
+    for array in [*arrays, chunk.y] + ([] if chunk.weights is None else [chunk.weights]):
+        length = max(1, _TILE_BYTES // max(1, array[:1].nbytes))  # a strided array is copied
+        for start in range(0, len(array), length):
+            digest.update(array[start : start + length].ravel().view(np.uint8).data)
+    return digest.intdigest()

@@ -11,6 +11,8 @@ from onepass_jax.core.memory import in_pieces
 from onepass_jax.data.schema import Schema
 from onepass_jax.linear.rows import Matrix
 
+_LARGEST_WEIGHT = np.float64(1e200)
+
 
 class Chunk(NamedTuple):
     """Checked rows. Only the values in X are yet to be looked at, by `check_finite`."""
@@ -177,6 +179,11 @@ def as_chunk(
             raise InputError("sample_weight holds text. Convert it to numbers.")
         bad = ~np.isfinite(weights) | (weights < 0)
         refuse_rows(bad, "sample_weight", weights, first_row, "must be finite and not negative.")
+        if weights.max(initial=0) > _LARGEST_WEIGHT:
+            raise InputError(
+                f"sample_weight reaches {weights.max():g}, so its sums could overflow. Divide it "
+                "by its largest value, which changes no result."
+            )
     return Chunk(X, y, weights, first_row, names)
 
 

@@ -84,7 +84,8 @@ def _encode(y: np.ndarray, classes: np.ndarray | None) -> np.ndarray:
         return y
     if len(classes) == 2:
         return (y == classes[1]).view(np.int8) * 2 - 1
-    return np.searchsorted(classes, y).astype(np.int16)
+    parts = np.split(y, range(_SLICE, len(y), _SLICE))
+    return np.concatenate([np.searchsorted(classes, part).astype(np.int16) for part in parts])
 
 
 def rows_of(
@@ -101,4 +102,4 @@ def rows_of(
             weights = chunk.weights[picked].astype(np.float64)
             picked, weights = picked[weights > 0], weights[weights > 0]
         if len(picked):
-            yield Rows(chunk.X, picked, targets.take(picked).astype(np.float64), weights)
+            yield Rows(chunk.X, picked, targets[picked].astype(np.float64), weights)

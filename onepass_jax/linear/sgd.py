@@ -16,7 +16,15 @@ from onepass_jax.linear.kernels import sgd as kernels
 from onepass_jax.linear.kernels import sgd_classes, simd
 from onepass_jax.linear.kernels.losses import NAMES
 from onepass_jax.linear.kernels.schedule import STEP, STEPS_AT_ONCE, Schedule
-from onepass_jax.linear.learner import HEAD_ROWS, Learner, Observer, Outcome, State, check_shapes
+from onepass_jax.linear.learner import (
+    HEAD_ROWS,
+    TOO_LARGE,
+    Learner,
+    Observer,
+    Outcome,
+    State,
+    check_shapes,
+)
 from onepass_jax.linear.losses import Loss
 from onepass_jax.linear.rows import Rows, csr_arrays, float_type, padded, read_only, used_columns
 from onepass_jax.linear.settings import Settings
@@ -186,7 +194,10 @@ class SGD(Learner):
         if self.loss.classifies:
             state["null_loss"] += weight * self.loss.outputs
         else:
-            squares = (rows.weights * rows.y**2).sum()
+            with np.errstate(over="ignore"):
+                squares = (rows.weights * rows.y**2).sum()
+            if math.isinf(squares):
+                raise DivergenceError(TOO_LARGE)
             state["null_loss"] += squares + (weight if self.loss.name == "poisson" else 0)
         if self.settings.engine == "jax":
             from onepass_jax.linear.jax_engine import sgd_pass as run

@@ -1,8 +1,4 @@
-"""Gain schedules η_t, for any optax `learning_rate`.
-
-Optax counts steps from 0. In the formulas, t is that count plus 1: the number of the step being
-taken.
-"""
+"""The schedules of `op.gains`. In the formulas, t is optax's count plus 1."""
 
 from typing import Any
 

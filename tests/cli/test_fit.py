@@ -85,10 +85,13 @@ def test_divergence_has_status_1(onepass, train):
     assert onepass("fit", train, *options).status == 1
 
 
-def test_a_level_without_intervals_is_refused(onepass, train):
-    status, _, stderr = onepass("fit", train, "--level", 0.9)
+@pytest.mark.parametrize(
+    ("flag", "needed"), [("--level", "--intervals"), ("--checkpoint-seconds", "--checkpoint")]
+)
+def test_a_flag_that_would_do_nothing_is_refused(onepass, train, flag, needed):
+    status, _, stderr = onepass("fit", train, flag, 0.9)
     assert status == 2
-    assert "Add --intervals" in stderr
+    assert f"Add {needed}" in stderr
 
 
 def test_the_model_must_have_a_place_of_its_own(onepass, train, tmp_path):

@@ -62,7 +62,7 @@ def test_an_unseen_label_is_an_error_and_has_no_loss(model):
 def test_a_saved_model_is_the_same_model(model, tmp_path):
     model.save(tmp_path / "model")
     loaded = crf.CRFModel.load(tmp_path / "model")
-    for name in ("labels", "templates", "feature_names", "history", "method", "eta0", "l2"):
+    for name in ("classes", "templates", "feature_names", "history", "method", "eta0", "l2"):
         assert getattr(loaded, name) == getattr(model, name)
     assert loaded.evaluate(TEST) == model.evaluate(TEST)
 

@@ -163,8 +163,16 @@ def test_real_kills_of_the_command_lose_nothing(sample, tmp_path):
 
 
 @pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array])
-def test_rows_of_x_in_another_order_are_refused(sample, tmp_path, form):
+@pytest.mark.parametrize("change", [np.flipud, np.negative])
+def test_a_few_rows_changed_are_refused(sample, tmp_path, form, change):
     X, y = sample()
-    op.fit(form(X[::-1]), y, checkpoint=tmp_path / "state")  # out of line with y, by mistake
+    op.fit(form(X), y, checkpoint=tmp_path / "state")
+    X[1:3] = change(X[1:3])
     with pytest.raises(op.InputError, match="other rows"):
         op.fit(form(X), y, checkpoint=tmp_path / "state")
+
+
+def test_the_same_rows_in_another_layout_resume(sample, tmp_path):
+    X, y = sample()
+    first = op.fit(X, y, checkpoint=tmp_path / "state")
+    assert_same(op.fit(np.asfortranarray(X), y, checkpoint=tmp_path / "state"), first)

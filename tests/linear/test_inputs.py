@@ -126,6 +126,7 @@ def test_damaged_index_arrays_are_refused_or_still_valid(data):
         ({"sample_weight": [1, -1, 1]}, "sample_weight is -1 in row 1"),
         ({"sample_weight": [1, 0, 1]}, "only one class"),
         ({"sample_weight": [0, 0, 0]}, "weights are all zero"),
+        ({"sample_weight": [1e306] * 3}, "Divide it by its largest"),
         ({"X": np.ones(3)}, "two axes"),
         ({"X": np.ones((0, 3)), "y": []}, "no rows"),
         ({"X": [[1], [2, 3], [4]]}, "table of numbers"),

@@ -223,6 +223,12 @@ def test_a_blow_up_that_stays_finite_raises_too(sample):
         op.fit(X, y, loss="squared", method="asgd", eta0=2)
 
 
+def test_targets_whose_squares_overflow_raise(sample):
+    X, y = sample("squared")
+    with pytest.raises(op.DivergenceError, match="Rescale"):
+        op.fit(X, 1e155 * y, loss="squared", method="asgd")
+
+
 def test_a_gain_far_too_large_for_a_bounded_slope_warns(sample):
     with pytest.warns(op.OnePassWarning, match="worse than predicting zero"):
         op.fit(*sample(), method="sgd", eta0=500, l2=1e-6)
