@@ -26,6 +26,20 @@ def pytest_configure(config):
             os.environ.setdefault("XLA_FLAGS", flags)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _compile_each_program_once(tmp_path_factory):
+    """Many tests, and the processes that they start, build the same programs anew."""
+    import jax
+
+    options = {
+        "jax_compilation_cache_dir": str(tmp_path_factory.mktemp("compiled")),
+        "jax_persistent_cache_min_compile_time_secs": 0,
+    }
+    for name, value in options.items():
+        jax.config.update(name, value)
+        os.environ[name.upper()] = str(value)
+
+
 @pytest.fixture(scope="session")
 def data_dir():
     """The folder of real data sets named by ONEPASS_DATA; without it the test is skipped."""
