@@ -4,6 +4,7 @@ import dataclasses
 import math
 import time
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -57,12 +58,14 @@ class Checkpoint:
                 f"{self._path} is of a fit to other rows, or to these in other chunks. {_REMEDY}"
             )
         unsaved = False
-        for chunk in chunks:
-            count, checksum = self._digests[number] = count + 1, _checksum(chunk, checksum)
-            yield chunk
-            unsaved = time.monotonic() < self._saved_at + self._seconds
-            if not unsaved:
-                self._save()
+        with ThreadPoolExecutor(1, "onepass-checksum") as beside_learning:
+            for chunk in chunks:
+                pending = beside_learning.submit(_checksum, chunk, checksum)
+                yield chunk
+                count, checksum = self._digests[number] = count + 1, pending.result()
+                unsaved = time.monotonic() < self._saved_at + self._seconds
+                if not unsaved:
+                    self._save()
         if unsaved and number == self._epochs - 1:
             self._save()
 
