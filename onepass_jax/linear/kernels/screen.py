@@ -12,7 +12,7 @@ import numpy as np
 
 from onepass_jax.linear.block_newton import SKETCH
 from onepass_jax.linear.kernels import simd
-from onepass_jax.linear.kernels.compiler import helper, is_finite, lean_kernel, prefetch_range
+from onepass_jax.linear.kernels.compiler import helper, is_finite, lean_kernel
 from onepass_jax.linear.kernels.losses import (
     HINGE,
     LOG,
@@ -22,7 +22,7 @@ from onepass_jax.linear.kernels.losses import (
     derivatives,
     scalar_loss,
 )
-from onepass_jax.linear.kernels.products import add_half_outer, prefetch_rows
+from onepass_jax.linear.kernels.products import add_half_outer, prefetch_dense_rows, prefetch_rows
 from onepass_jax.linear.losses import POISSON_CAP
 
 _ROUNDING = 64 * float(np.finfo(float).eps)
@@ -94,20 +94,16 @@ def dense_screen(
     sums: Any,
 ) -> tuple[int, int]:
     """`probes` is (1 + SKETCH, columns). Row i of `factors` gets √h·(1, x), for BLAS to square."""
-    held, size, start = 0, X.shape[1] * X.itemsize, np.intp(X.ctypes.data)
-    ahead = 2 + 2048 // (64 + size)
+    held = 0
     for i, row in enumerate(order):
-        later = order[min(i + ahead, len(order) - 1)]
-        if size <= 256:
-            prefetch_range(X[later], 0, X.shape[1])
-        x, upcoming = factors[i], start + later * size
+        x, (front, back) = factors[i], prefetch_dense_rows(X, order, i)
         x[0] = 1
         for j in range(X.shape[1]):
             x[1 + j] = X[row, j] - offsets[j]
-        z = simd.dot(probes[0], x, upcoming)
+        z = simd.dot(probes[0], x, front)
         variance = 0.0 if screen.loss == SQUARED else _variance(probes, x)
         is_hard, g, h = _assess(screen, z, variance, y[i], weights[i], sums)
-        simd.add_multiple(gradient, x, g, upcoming + size // 2)
+        simd.add_multiple(gradient, x, g, back)
         root = math.sqrt(h)
         for j in range(len(x)):
             x[j] *= root
