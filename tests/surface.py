@@ -1,4 +1,4 @@
-"""The public surface, as lines of text. `python -m tests.surface` adds new ones to the record."""
+"""The public surface, as lines of text. `python -m tests.surface` records today's."""
 
 import dataclasses
 import inspect
@@ -29,10 +29,8 @@ def public_objects(module=op, path="op"):
 
 
 def parameters(path, function):
-    """A line for each parameter, so that adding an optional one changes no old line."""
+    """A line for each parameter, so that a diff of the record shows just what changed."""
     found = [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
-    required = [p.name for p in found if p.default is p.empty and p.kind.name[:3] != "VAR"]
-    yield f"{path} requires ({', '.join(required)})"
     for place, p in enumerate(found):
         where = f" at {place}" if p.kind <= p.POSITIONAL_OR_KEYWORD else ""
         default = "" if p.default is p.empty else f" = {p.default!r}"
@@ -44,10 +42,9 @@ def members(path, cls):
     names = {name for base in own for name in (*vars(base), *inspect.get_annotations(base))}
     for name in sorted(name for name in names if name[0] != "_" and not name.endswith("_request")):
         member = getattr(cls, name, None)
+        yield f"{path}.{name}"
         if inspect.isroutine(member):
             yield from parameters(f"{path}.{name}", member)
-        else:
-            yield f"{path}.{name}"
     if hasattr(cls, "_fields"):
         yield f"{path} unpacks as {cls._fields}"
 
@@ -97,20 +94,9 @@ def lines():
     yield from flags(typer.main.get_command(app))
 
 
-def is_kept(line, current):
-    """An argument that was required may become optional, as every old call still works."""
-    head, is_list, required = line.partition(" requires (")
-    if is_list:
-        now = [x.partition(is_list)[2] for x in current if x.startswith(head + is_list)]
-        return any({*x[:-1].split(", ")} <= {"", *required[:-1].split(", ")} for x in now)
-    return line in current or (
-        " takes " in line and any(x.startswith(f"{line} = ") for x in current)
-    )
-
-
-def recorded():
-    return set(RECORD.read_text("utf-8").splitlines())
+def current():
+    return sorted(set(lines()))
 
 
 if __name__ == "__main__":
-    RECORD.write_text("".join(f"{line}\n" for line in sorted(recorded() | set(lines()))), "utf-8")
+    RECORD.write_text("".join(f"{line}\n" for line in current()), "utf-8")

@@ -1,4 +1,4 @@
-"""What is public stays, is documented, and starts fast."""
+"""What is public is recorded, is documented, and starts fast."""
 
 import importlib
 import inspect
@@ -15,14 +15,9 @@ from tests import surface
 OBJECTS = dict(surface.public_objects())
 
 
-def test_no_public_name_argument_or_flag_has_gone_or_changed():
-    current = set(surface.lines())
-    assert sorted(x for x in surface.recorded() - current if not surface.is_kept(x, current)) == []
-
-
-def test_what_is_new_has_been_recorded():
-    new = sorted(set(surface.lines()) - surface.recorded())
-    assert new == [], "If these are to be promised for good, run: python -m tests.surface"
+def test_the_record_is_todays_public_surface():
+    recorded = surface.RECORD.read_text("utf-8").splitlines()
+    assert surface.current() == recorded, "If the change is meant, run: python -m tests.surface"
 
 
 def test_each_public_name_has_an_example():
