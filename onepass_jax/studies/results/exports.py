@@ -61,8 +61,6 @@ class Summary(Table):
         """The numbers unrounded, with NaN where the table has a dash."""
         return _optional("pandas").DataFrame(self._data)
 
-    to_frame = to_pandas  # as a linear model's summary calls it
-
     def to_latex(self) -> str:
         """A `tabular`, for the `booktabs` package."""
         text = self._tabulated(self._rows, "latex_booktabs")
