@@ -236,8 +236,6 @@ def _scale_by_running_inverse(
 
         # A mean changes ever more slowly, so a new basis at steps 1, 2, 4, 8… keeps up with it.
         count = optax.safe_increment(state.from_factors.num_added)
-        # A version 1 checkpoint counted no steps, and holds the mean in the standard basis.
-        packed = jnp.where(count == 1, jnp.tril(packed), packed)
         packed = jax.lax.cond(count & (count - 1) == 0, with_new_basis, lambda same: same, packed)
         mean = with_this_step(DecorrelatedMean.unpack(weight, packed))
         counted = state.from_factors._replace(num_added=count)

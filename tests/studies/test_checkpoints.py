@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import onepass_jax as op
+from onepass_jax.core import files
 from onepass_jax.studies.engine import draws
 from tests.designs import SMALL
 
@@ -105,6 +106,26 @@ def test_format_version_1_still_resumes(tmp_path):
     resumed = run(checkpoint=shutil.copytree(old, tmp_path / "old"), **options)
     for name, expected in run(**options).estimates.items():
         np.testing.assert_allclose(resumed.estimates[name], expected, atol=1e-5)
+
+
+def test_a_plain_mean_hessian_of_version_1_is_converted(tmp_path):
+    problem = op.Problem(
+        loss=lambda w, z: (z[:2] @ w - z[2]) ** 2 / 2,
+        sample=lambda key: 1 + jax.random.normal(key, (3,)),
+        init=np.zeros(2),
+        optimum="unknown",
+    )
+    options = {"methods": {"newton": op.newton()}, "problem": problem, "runs": 5}
+    expected = run(steps=40, **options).estimates["newton"]
+    run(steps=10, checkpoint=tmp_path, **options)
+    path, kind = tmp_path / "runs-0-127.npz", "study checkpoint"
+    _, metadata, arrays = files.load_archive(path, kind=kind, newest_version=99)
+    # After the parameters come the mean's weight, the mean, and the count of steps.
+    arrays["0 state 2"][0, 1] = arrays["0 state 2"][1, 0]
+    arrays["0 state 3"] = np.int32(0)
+    files.save_archive(path, kind=kind, version=1, metadata=metadata, arrays=arrays)
+    resumed = run(steps=40, checkpoint=tmp_path, **options).estimates["newton"]
+    np.testing.assert_allclose(resumed, expected, atol=1e-4)
 
 
 SCRIPT = """

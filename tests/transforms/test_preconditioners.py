@@ -75,21 +75,6 @@ def test_float32_value_fn_copes_with_columns_far_from_zero(offset):
     assert np.abs(error).max() < 0.05 / np.sqrt(len(x))
 
 
-def test_a_state_with_the_plain_mean_hessian_goes_on_rightly():
-    """A version 1 study checkpoint holds such a state."""
-    mean, new = np.float32([[2, 1], [1, 3]]), np.float32([[1, -1], [-1, 4]])
-    tx, w = op.scale_by_inverse_hessian(), jnp.ones(2)
-    state = tx.init(w)
-    state = state._replace(
-        from_matrices=state.from_matrices._replace(weight=jnp.float32(9), mean=mean)
-    )
-    update = jax.jit(lambda state: tx.update(w, state, w, value_fn=lambda w: w @ new @ w / 2))
-    for added in (1, 2, 3):
-        scaled, state = update(state)
-        expected = np.linalg.solve((np.eye(2) + 9 * mean + added * new) / (9 + added), w)
-        np.testing.assert_allclose(scaled, expected, rtol=1e-5)
-
-
 def test_float32_newton_descends_on_a_loss_that_is_not_convex():
     def step(carry, _):
         def loss(w):

@@ -10,16 +10,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from onepass_jax.core.arrays import PyTree
 from onepass_jax.core.errors import InputError
 from onepass_jax.core.files import discard_drafts, load_archive, save_archive
+from onepass_jax.core.runs_last import Value
 from onepass_jax.problems import Problem
 from onepass_jax.problems.population import flatten
 from onepass_jax.studies.engine.draws import Bookmark
 from onepass_jax.studies.engine.lanes import Lane, Tile
 from onepass_jax.studies.engine.tiles import Progress, fetch
+from onepass_jax.transforms.preconditioners import HessianState
 
 _KIND = "study checkpoint"
-_VERSION = 2  # only for reduced records or a bookmark; the rest is still written as version 1
+_VERSION = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,15 +73,14 @@ class Checkpoint:
                 arrays[f"{i} {kind}"] = np.stack([record[kind] for record in records])
             lanes[name] = {"index": i, "step": at.step, "records": [*at.observed], "kinds": kinds}
         metadata = {"settings": list(settings), "lanes": lanes}
-        version = 1
         if self.reduction is not None:
-            version, arrays["basis"] = _VERSION, basis
+            arrays["basis"] = basis
         if bookmark.state is not None:
-            version, arrays["sequence step"] = _VERSION, np.array(bookmark.step)
+            arrays["sequence step"] = np.array(bookmark.step)
             for j, leaf in enumerate(jax.tree.leaves(bookmark.state)):
                 arrays[f"sequence state {j}"] = _to_numpy(leaf)
         save_archive(
-            self._path(tile), kind=_KIND, version=version, metadata=metadata, arrays=arrays
+            self._path(tile), kind=_KIND, version=_VERSION, metadata=metadata, arrays=arrays
         )
 
     def load(
@@ -105,7 +107,8 @@ class Checkpoint:
                 step: {kind: arrays[f"{i} {kind}"][row] for kind in saved["kinds"]}
                 for row, step in enumerate(saved["records"])
             }
-            at = Progress(saved["step"], jax.tree.unflatten(structure, leaves), observed)
+            state = _with_packed_hessians(jax.tree.unflatten(structure, leaves))
+            at = Progress(saved["step"], state, observed)
             found.append(at if at.can_serve(lane) else None)
         return found
 
@@ -178,6 +181,28 @@ def _agree(saved: np.ndarray, value: np.ndarray) -> bool:
         return np.array_equal(saved, value)
     scale = np.abs(np.where(np.isfinite(value), value, 0)).max(axis=-1, keepdims=True, initial=0)
     return bool(np.isclose(saved, value, rtol=0, atol=1e-5 * scale, equal_nan=True).all())
+
+
+def _with_packed_hessians(state: PyTree) -> PyTree:
+    """Convert each float32 mean Hessian that an early file holds as a plain symmetric matrix.
+
+    Such a state has counted no steps. Newton's method now keeps a basis above the diagonal, and
+    zeros there stand for the standard basis.
+    """
+
+    def packed(node: Any) -> Any:
+        if not isinstance(node, HessianState) or node.from_factors is None:
+            return node
+        counted: Any = node.from_factors.num_added
+        mean: Any = node.from_matrices.mean
+        if mean.array.dtype != np.float32 or np.any(counted.array):
+            return node
+        is_lower = np.tri(mean.array.shape[-2], dtype=bool)
+        lower = jnp.where(is_lower[..., None] if mean.varies else is_lower, mean.array, 0)
+        converted: Any = Value(lower, mean.varies)
+        return node._replace(from_matrices=node.from_matrices._replace(mean=converted))
+
+    return jax.tree.map(packed, state, is_leaf=lambda node: isinstance(node, HessianState))
 
 
 def _is_key(array: Any) -> bool:
