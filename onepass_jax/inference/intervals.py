@@ -9,11 +9,17 @@ import optax
 from jax.typing import ArrayLike
 
 from onepass_jax.core.errors import InputError, check_level
-from onepass_jax.transforms.arguments import is_traced, ravel, require_params
+from onepass_jax.transforms.arguments import (
+    is_traced,
+    ravel,
+    require_full_precision,
+    require_params,
+    require_real,
+)
 from onepass_jax.transforms.averaging import AverageState
 from onepass_jax.transforms.keywords import with_keywords
 from onepass_jax.transforms.read_out import estimate_of, iterate_of
-from onepass_jax.transforms.states import find_states
+from onepass_jax.transforms.states import find_states, unboxed
 
 
 class Statistics(Protocol):
@@ -132,6 +138,8 @@ def with_statistics(
     wrapped = with_keywords(inner)
 
     def init(params: optax.Params) -> IntervalState:
+        require_real(params)
+        require_full_precision(params, f"their rounding can exceed the intervals of {name}()")
         inner_state = wrapped.init(params)
         estimate = jax.tree.map(jnp.array, estimate_of(inner_state, params))
         return IntervalState(estimate, start(params, inner_state), inner_state)
@@ -168,7 +176,7 @@ def _interval_state(state: optax.OptState) -> IntervalState:
             f"This state holds {len(found)} interval estimators. Wrap the optimiser in exactly one "
             "of op.inference.plug_in, random_scaling, batch_means and bootstrap."
         )
-    return found[0]
+    return unboxed(found[0])
 
 
 def _checked_spread(statistics: Statistics) -> jax.Array:

@@ -7,9 +7,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax.flatten_util import ravel_pytree
+from jax.typing import ArrayLike
 
 from onepass_jax.core import numbers
+from onepass_jax.core.arrays import PyTree
 from onepass_jax.core.errors import InputError
 
 # A Python number, or a traced one: sweeps and `optax.inject_hyperparams` pass tracers.
@@ -41,6 +44,29 @@ def require_params(params: Any, transform: str) -> None:
         raise InputError(
             f"{transform}() needs the current parameters, and got params=None. "
             "Call tx.update(grads, state, params)."
+        )
+
+
+def is_half_precision(leaf: ArrayLike) -> bool:
+    dtype = jnp.result_type(leaf)
+    return jnp.issubdtype(dtype, jnp.floating) and jnp.finfo(dtype).bits < 32
+
+
+def require_full_precision(params: optax.Params, reason: str) -> None:
+    """Refuse half precision, for this `reason`."""
+    for leaf in filter(is_half_precision, jax.tree.leaves(params)):
+        raise InputError(
+            f"Some parameters are {jnp.result_type(leaf)}, and {reason}. Keep the parameters in "
+            "float32, and cast them inside the model where speed calls for it."
+        )
+
+
+def require_real(tree: PyTree, name: str = "the parameters") -> None:
+    """Curvature in complex numbers is not one d × d matrix, and they have no intervals."""
+    if any(map(jnp.iscomplexobj, jax.tree.leaves(tree))):
+        raise InputError(
+            f"There are complex numbers in {name}, and this method is for real ones. Keep the real "
+            "and the imaginary parts as separate real parameters, and join them in the loss."
         )
 
 

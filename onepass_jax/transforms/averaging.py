@@ -16,8 +16,9 @@ from onepass_jax.transforms.arguments import (
     require_transform,
 )
 from onepass_jax.transforms.keywords import with_keywords
+from onepass_jax.transforms.roundoff import RoundoffState, carry_roundoff
 from onepass_jax.transforms.running_mean import RunningMean
-from onepass_jax.transforms.states import find_states, is_masked, shaped_like
+from onepass_jax.transforms.states import find_states, is_masked, shaped_like, unboxed
 
 
 class AverageState(NamedTuple):
@@ -26,6 +27,7 @@ class AverageState(NamedTuple):
     decay: Any
     average: RunningMean
     inner_state: optax.OptState
+    roundoff: RoundoffState
 
 
 class MovingAverageState(AverageState):
@@ -46,7 +48,8 @@ def averaged(
 
     Read the mean with `averaged_params`. The wrapper must see the final update, so put it around
     a whole chain; but put it inside `optax.MultiSteps` and `optax.apply_if_finite`, or it counts
-    the steps that they skip.
+    the steps that they skip. For half-precision parameters the mean is kept in float32, and steps
+    too small to move them are saved up until they do.
 
     Args:
         inner: Any optax transform.
@@ -83,7 +86,7 @@ def averaged(
     state_class = AverageState if forgetting is None else MovingAverageState
     # In NumPy it stays a number that a wrapper can check, even under jit.
     recorded_decay = jnp.float32(decay) if is_traced(decay) else np.asarray(decay, np.float32)
-    wrapped = with_keywords(inner)
+    wrapped, carry = with_keywords(inner), carry_roundoff()
 
     def init(params: optax.Params) -> AverageState:
         return state_class(
@@ -92,6 +95,7 @@ def averaged(
             recorded_decay,
             RunningMean.starting_at(params),
             wrapped.init(params),
+            carry.init(params),
         )
 
     def update(
@@ -99,6 +103,7 @@ def averaged(
     ) -> tuple[optax.Updates, AverageState]:
         require_params(params, "averaged")
         updates, inner_state = wrapped.update(updates, state.inner_state, params, **extra_args)
+        updates, roundoff = carry.update(updates, state.roundoff, params)
         t = optax.safe_increment(state.num_iterates)
         count = jnp.maximum(t - start, 1).astype(float)
         if forgetting is None:
@@ -109,7 +114,7 @@ def averaged(
             )
         average = state.average.moved_towards(optax.apply_updates(params, updates), weight)
         kind = jnp.float32(weight), recorded_decay
-        return updates, state_class(jnp.asarray(t), *kind, average, inner_state)
+        return updates, state_class(jnp.asarray(t), *kind, average, inner_state, roundoff)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
@@ -127,15 +132,17 @@ def averaged_params(state: optax.OptState, params: optax.Params | None = None) -
         >>> averaged_params(tx.init({"w": jnp.ones(2)}))
         {'w': Array([1., 1.], dtype=float32)}
     """
-    averages = [found.average.value for found in find_states(state, AverageState)]
+    averages = [unboxed(found.average.value) for found in find_states(state, AverageState)]
     if not averages:
         raise InputError("This state holds no average. Wrap the optimiser: op.averaged(tx).")
     if params is None:
         return jax.tree.map(_sole_average, *averages, is_leaf=is_masked)
     if isinstance(params, optax.LookaheadParams) and not isinstance(averages[0], type(params)):
         params = params.fast  # the average is inside the lookahead
-    averages = [shaped_like(params, average) for average in averages]
-    return jax.tree.map(lambda now, *means: _sole_average(*means, default=now), params, *averages)
+    bare = unboxed(params)
+    averages = [shaped_like(bare, average) for average in averages]
+    filled = jax.tree.map(lambda now, *means: _sole_average(*means, default=now), bare, *averages)
+    return jax.tree.unflatten(jax.tree.structure(params), jax.tree.leaves(filled))
 
 
 def _check_forgetting(forgetting: Number, decay: Number) -> None:

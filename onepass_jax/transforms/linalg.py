@@ -9,13 +9,14 @@ import jax.numpy as jnp
 import jax.scipy.linalg
 
 from onepass_jax.core.memory import require_memory
-from onepass_jax.transforms.arguments import Number, ravel
+from onepass_jax.transforms.arguments import Number, ravel, require_real
 
 _LARGEST_UNROLLED = 16
 
 
 def zeros_for_matrix(params: object, diagonal: bool) -> jax.Array:
     """A d × d matrix for the d parameters, or its diagonal."""
+    require_real(params)
     flat = ravel(params)[0]
     size = len(flat)
     if not diagonal:

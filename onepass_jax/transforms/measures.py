@@ -10,7 +10,7 @@ import optax
 from jax.flatten_util import ravel_pytree
 
 from onepass_jax.core.errors import InputError
-from onepass_jax.transforms.arguments import check_range, ravel, require_params
+from onepass_jax.transforms.arguments import check_range, ravel, require_params, require_real
 from onepass_jax.transforms.masks import loss_of, masked_like
 from onepass_jax.transforms.sketches import Products, estimate_diagonal
 
@@ -92,6 +92,7 @@ def _gradient(
 
 
 def from_factors(curvature: Any, l2: Any, updates: Any) -> Curvature:
+    require_real(curvature, "curvature")
     leaves, structure = jax.tree.flatten(updates)
     dtype = ravel(updates)[0].dtype
     factors, given = jax.tree.flatten(masked_like(updates, curvature))

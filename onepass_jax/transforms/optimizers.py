@@ -12,6 +12,7 @@ from onepass_jax.transforms.preconditioners import (
     scale_by_inverse_hessian,
     scale_by_matrix,
 )
+from onepass_jax.transforms.roundoff import carry_roundoff
 
 
 class OnlineNewton(optax.GradientTransformationExtraArgs):
@@ -43,7 +44,7 @@ def sgd(
     if not callable(learning_rate):
         check_range("learning_rate", learning_rate, at_least=0)
     links = [] if matrix is None else [scale_by_matrix(matrix)]
-    return optax.chain(*links, optax.scale_by_learning_rate(learning_rate))
+    return optax.chain(*links, optax.scale_by_learning_rate(learning_rate), carry_roundoff())
 
 
 def asgd(
@@ -107,6 +108,7 @@ def newton(
             hessian, damping=damping, forgetting=forgetting, diagonal=diagonal
         ),
         optax.scale_by_learning_rate(inverse_time(t0=t0)),
+        carry_roundoff(),
     )
     return OnlineNewton(*tx) if hessian is None and forgetting is None and not diagonal else tx
 
@@ -138,4 +140,5 @@ def natural_gradient(
     return optax.chain(
         scale_by_inverse_fisher(fisher, damping=damping, forgetting=forgetting, diagonal=diagonal),
         optax.scale_by_learning_rate(inverse_time(t0=t0)),
+        carry_roundoff(),
     )

@@ -22,6 +22,7 @@ from onepass_jax.transforms.arguments import (
     is_traced,
     ravel,
     require_params,
+    require_real,
 )
 from onepass_jax.transforms.curvature import DecorrelatedMean, InverseRoot, MeanCurvature
 from onepass_jax.transforms.linalg import matvec, zeros_for_matrix
@@ -63,6 +64,7 @@ def scale_by_matrix(matrix: ArrayLike) -> optax.GradientTransformationExtraArgs:
         >>> tx.update(jnp.ones(2), tx.init(jnp.zeros(2)))[0]
         Array([3., 1.], dtype=float32)
     """
+    require_real(matrix, "matrix")
     gain: Any = matrix if is_traced(matrix) else np.asarray(matrix, np.float64)
     check_range("matrix", gain)
 
@@ -252,6 +254,7 @@ def _scale_by_low_rank_inverse(
     _check_forgetting(forgetting)
 
     def init(params: optax.Params) -> LowRankMean:
+        require_real(params)
         flat = ravel(params)[0]
         require_memory(
             6 * min(rank, len(flat)) * flat.size * flat.dtype.itemsize,
@@ -287,7 +290,9 @@ def _scale_by_model_fisher(
         require_params(params, "scale_by_inverse_fisher")
         flat, unravel = ravel(updates)
         with jax.default_matmul_precision("highest"):
-            matrix = jnp.asarray(fisher(params), flat.dtype)
+            information = fisher(params)
+        require_real(information, "fisher(params)")
+        matrix = jnp.asarray(information, flat.dtype)
         _check_size("The result of fisher(params)", matrix.shape, len(flat))
         if matrix.ndim < 2:
             matrix = jnp.broadcast_to(matrix, flat.shape)
@@ -306,6 +311,7 @@ def _scale_by_fixed_inverse(
 ) -> optax.GradientTransformationExtraArgs:
     if forgetting is not None:
         raise InputError(f"A fixed {name} has nothing to forget. Leave out forgetting or {name}.")
+    require_real(matrix, name)
     ridge: Any = 0.0 if damping is None else damping
     check_range("damping", ridge, at_least=0)
     traced = is_traced(matrix) or is_traced(ridge)

@@ -10,7 +10,12 @@ import optax
 from jax.flatten_util import ravel_pytree
 
 from onepass_jax.core.errors import InputError
-from onepass_jax.transforms.arguments import check_range, require_params
+from onepass_jax.transforms.arguments import (
+    check_range,
+    require_full_precision,
+    require_params,
+    require_real,
+)
 from onepass_jax.transforms.masks import loss_of
 
 _SHORTEST_STRIDE = 2.0**-60  # with a large gain, the first trial can be off by many powers of ten
@@ -56,6 +61,8 @@ def proximal(
         check_range("learning_rate", learning_rate, at_least=0)
 
     def init(params: optax.Params) -> ProximalState:
+        require_real(params)
+        require_full_precision(params, "proximal() cannot minimise a loss on so coarse a grid")
         return ProximalState(jnp.zeros((), jnp.int32))
 
     def update(

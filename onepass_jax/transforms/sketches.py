@@ -88,8 +88,15 @@ class LowRankMean(NamedTuple):
         rank = min(rank, size)
         # The axes keep the rows independent, as a few short rows of signs may not be.
         start = random_signs(0, (rank, size), dtype) + jnp.pi * jnp.eye(rank, size, dtype=dtype)
-        count, zero = jnp.asarray(rank, jnp.int32), jnp.zeros((), dtype)
-        return cls(count, count, zero, orthonormal(start)[0], jnp.zeros_like(start), zero)
+        # Each field has an array of its own, since one buffer cannot be donated twice.
+        return cls(
+            steps_to_turn=jnp.array(rank, jnp.int32),
+            period=jnp.array(rank, jnp.int32),
+            weight=jnp.zeros((), dtype),
+            directions=orthonormal(start)[0],
+            products=jnp.zeros_like(start),
+            rest=jnp.zeros((), dtype),
+        )
 
     def add_factors(
         self, factors: jax.Array, diagonal: jax.Array | None, forgetting: Number | None

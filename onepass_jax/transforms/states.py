@@ -1,6 +1,7 @@
 """Looking inside a nested optimiser state: its parts of some kind, and its random keys."""
 
 import contextlib
+import sys
 from typing import Any, TypeVar
 
 import jax
@@ -9,6 +10,7 @@ import numpy as np
 import optax
 from jax.flatten_util import ravel_pytree
 
+from onepass_jax.core.arrays import PyTree
 from onepass_jax.core.errors import InputError
 
 State = TypeVar("State")
@@ -20,6 +22,19 @@ def find_states(state: optax.OptState, kind: type[State] | tuple[type[State], ..
     """The outermost states of this kind in a nested optimiser state."""
     nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, kind))
     return [node for node in nodes if isinstance(node, kind)]
+
+
+def unboxed(tree: PyTree) -> PyTree:
+    """`tree` without Flax NNX's variables, whose types differ between a model and its optimiser."""
+    nnx = sys.modules.get("flax.nnx")  # a program that has not loaded it holds no such variable
+    if nnx is None:
+        return tree
+
+    def content(node: Any) -> Any:
+        is_box = isinstance(node, nnx.Variable)
+        return jax.tree.leaves(node, is_leaf=lambda x: x is not node)[0] if is_box else node
+
+    return jax.tree.map(content, tree, is_leaf=lambda node: isinstance(node, nnx.Variable))
 
 
 def is_masked(node: object) -> bool:

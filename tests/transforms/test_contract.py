@@ -103,6 +103,94 @@ def test_dtypes_follow_the_inputs_and_never_change(tx, keyword, dtype, x64):
         assert "float64" not in {str(leaf.dtype) for leaf in jax.tree.leaves(after)}
 
 
+KEY = jax.random.key(0)
+ESTIMATORS = {
+    "plug-in": (op.inference.plug_in(op.newton()), "curvature"),
+    "widened plug-in": (op.inference.plug_in(op.averaged(optax.sign_sgd(0.1))), "curvature"),
+    "random scaling": (op.inference.random_scaling(op.asgd(0.1)), None),
+    "batch means": (op.inference.batch_means(op.asgd(0.1), batch_length=jnp.int32(2)), None),
+    "bootstrap": (op.inference.bootstrap(op.asgd(0.1), key=KEY, copies=2), "value_fn"),
+}
+EVERYTHING = TRANSFORMS | ESTIMATORS
+
+
+@pytest.mark.parametrize("name", EVERYTHING)
+def test_a_fresh_state_and_its_parameters_can_be_donated(name):
+    tx, _ = EVERYTHING[name]
+    donate = jax.jit(lambda carry: jax.tree.map(jnp.copy, carry), donate_argnums=0)
+    for _ in range(2):  # the second state must not need a buffer that the first gave away
+        params = nested(jnp.ones(4))
+        donate((params, tx.init(params)))
+        assert params["b"].is_deleted()
+
+
+@pytest.mark.parametrize("name", EVERYTHING)
+def test_complex_parameters_step_as_their_parts_do_or_are_refused(name):
+    tx, keyword = EVERYTHING[name]
+
+    def first_step(flat):
+        params = nested(flat)
+        return ravel_pytree(tx.update(params, tx.init(params), params)[0])[0]
+
+    real, imaginary = examples("float32", 2)[:, :4]
+    if name in ("sgd", "asgd", "moving-average", "given-hessian"):  # these are linear
+        expected = first_step(real) + 1j * first_step(imaginary)
+        np.testing.assert_allclose(first_step(real + 1j * imaginary), expected, rtol=1e-5)
+    else:
+        with pytest.raises(op.InputError, match="complex numbers in the parameters"):
+            train(tx, keyword, examples("complex64", 1))
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda z, w: op.sgd(0.1, matrix=z),
+        lambda z, w: op.newton(z),
+        lambda z, w: (tx := op.natural_gradient(lambda _: z)).update(w, tx.init(w), w),
+        lambda z, w: (tx := op.newton()).update(w, tx.init(w), w, curvature=z),
+    ],
+)
+def test_complex_curvature_does_not_lose_its_imaginary_part_in_silence(use):
+    with pytest.raises(op.InputError, match="complex numbers"):
+        use(np.array([1 + 1j, 1]), jnp.ones(2))
+
+
+@pytest.mark.parametrize("name", ["proximal", *ESTIMATORS])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_half_precision_is_refused_where_its_rounding_would_decide(name, dtype):
+    with pytest.raises(op.InputError, match=f"{dtype}.*in float32"):
+        EVERYTHING[name][0].init({"a": jnp.ones(2), "b": jnp.ones(2, dtype)})
+
+
+@pytest.mark.parametrize(
+    ("tx", "dtype"),
+    [
+        (op.sgd(op.gains.inverse_time()), "bfloat16"),
+        (op.newton(damping=1e-3), "bfloat16"),
+        (op.newton(damping=1e-3), "float16"),
+        (op.natural_gradient(1.0), "bfloat16"),
+        (op.averaged(optax.sgd(op.gains.inverse_time()), forgetting=0.5), "bfloat16"),
+    ],
+)
+def test_small_steps_add_up_in_half_precision(tx, dtype):
+    """The gain 1/t gives the mean of x, though each late step is under half a unit of rounding."""
+    x = np.r_[np.full(2000, 2.0), np.full(2000, 3.0)]
+
+    def body(carry, x):
+        params, state = carry
+        grads = jax.tree.map(lambda w: w - x.astype(w.dtype), params)
+        factors = {"half": jnp.array([[1.0, 0.0]]), "full": jnp.array([[0.0, 1.0]])}
+        updates, state = tx.update(grads, state, params, curvature=factors)
+        return (optax.apply_updates(params, updates), state), None
+
+    params = {"half": jnp.zeros((), dtype), "full": jnp.zeros(())}
+    (params, state), _ = jax.lax.scan(body, (params, tx.init(params)), x)
+    assert float(params["half"]) == pytest.approx(x.mean(), abs=2 * float(jnp.finfo(dtype).eps))
+    assert float(params["full"]) == pytest.approx(x.mean(), abs=1e-3)
+    with pytest.raises(op.InputError, match=r"state, params\)"):
+        tx.update(params, state, curvature=params)
+
+
 WRAPPERS = {
     "chain": lambda tx: optax.chain(optax.identity(), tx),
     "masked": lambda tx: optax.masked(tx, True, mask_compatible_extra_args=True),
