@@ -37,7 +37,7 @@ def fit(
     ] = None,
     templates: Annotated[
         Path | None,
-        Option(metavar="FILE", help="Templates in CRF++'s syntax; by default those of the talks."),
+        Option(metavar="FILE", help="Templates in CRF++'s syntax; the default reads all columns."),
     ] = None,
     min_count: Annotated[int, Option(help="Drop attributes that occur less often.")] = 3,
     c: Annotated[float, Option("--c", "-c", help="The penalty is |w|^2 / 2c.")] = 1.0,

@@ -257,10 +257,4 @@ def _templates(templates: PathLike | Iterable[str] | None, columns: int) -> list
             return parse_templates(file, columns=columns, source=display_name(templates))
     if templates is None:
         templates = default_templates(columns)
-        if columns > 2:
-            _warn(
-                f"Tokens have {columns} columns before the label, and the default templates read "
-                "only the first two. Give templates to use the others.",
-                stacklevel=3,
-            )
     return parse_templates(templates, columns=columns, source="templates")

@@ -133,8 +133,7 @@ class CRFModel:
         if isinstance(features, Features):
             metadata["columns"] = features.columns
             arrays |= {f"attributes_{i}": known for i, known in enumerate(features.attributes)}
-        version = 1 if self.templates else _VERSION  # so that older releases open what they can
-        save_archive(path, kind=_KIND, version=version, metadata=metadata, arrays=arrays)
+        save_archive(path, kind=_KIND, version=_VERSION, metadata=metadata, arrays=arrays)
 
     @classmethod
     def load(cls, path: PathLike) -> "CRFModel":

@@ -7,14 +7,9 @@ from typing import NamedTuple
 from onepass_jax.core.errors import InputError
 
 _MACRO = re.compile(r"%x\[\s*([-+]?[0-9]{1,6})\s*,\s*([0-9]{1,6})\s*\]")
-# The talks' templates, as name: (column, offsets). Column 0 is the word, and 1 its part of speech.
-_TALKS = {
-    **{f"U0{i}": (0, [i - 2]) for i in range(5)},
-    **{f"U0{5 + i}": (0, [i - 1, i]) for i in range(2)},
-    **{f"U1{i}": (1, [i - 2]) for i in range(5)},
-    **{f"U1{5 + i}": (1, [i - 2, i - 1]) for i in range(4)},
-    **{f"U2{i}": (1, [i - 2, i - 1, i]) for i in range(3)},
-}
+# The offsets that the talks' templates read together, in the column of words and in that of tags.
+_OF_WORDS = [[-2], [-1], [0], [1], [2], [-1, 0], [0, 1]]
+_OF_TAGS = [[i + j for j in range(size)] for size in (1, 2, 3) for i in range(-2, 4 - size)]
 
 
 class Template(NamedTuple):
@@ -37,24 +32,26 @@ class Template(NamedTuple):
 
 
 def default_templates(columns: int = 2) -> list[str]:
-    """The talks' templates, cut to tokens that have this many columns before the label.
+    """The talks' templates, for tokens that have this many columns before the label.
 
-    They read words (column 0) singly within two places of the token and in pairs with it, and
-    parts of speech (column 1) singly, in pairs and in triples within two places. The last
-    template, `B`, gives the transitions.
+    They read words (column 0) singly within two places of the token and in pairs with it. Every
+    other column is read as the talks read parts of speech: singly, in pairs and in triples within
+    two places. The last template, `B`, gives the transitions.
 
     Examples:
         >>> default_templates(1)[-3:]
         ['U05:%x[-1,0]/%x[0,0]', 'U06:%x[0,0]/%x[1,0]', 'B']
-        >>> len(default_templates())
-        20
+        >>> len(default_templates()), len(default_templates(3))
+        (20, 32)
     """
-    unary = [
-        f"{name}:" + "/".join(f"%x[{offset},{column}]" for offset in offsets)
-        for name, (column, offsets) in _TALKS.items()
-        if column < columns
-    ]
-    return [*unary, "B"]
+    lines = []
+    for column in range(columns):
+        for place, offsets in enumerate(_OF_TAGS if column else _OF_WORDS):
+            # The talks number those of column 1 from 10 to 18 and from 20 to 22.
+            number = 20 * column - 10 + place + (len(offsets) == 3) if column else place
+            macros = "/".join(f"%x[{offset},{column}]" for offset in offsets)
+            lines.append(f"U{number:02}:{macros}")
+    return [*lines, "B"]
 
 
 def parse_templates(lines: Iterable[str], *, columns: int, source: str) -> list[Template]:

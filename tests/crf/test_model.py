@@ -61,6 +61,7 @@ def test_an_unseen_label_is_an_error_and_has_no_loss(model):
 
 def test_a_saved_model_is_the_same_model(model, tmp_path):
     model.save(tmp_path / "model")
+    assert load_archive(tmp_path / "model", kind="CRF model", newest_version=2).version == 2
     loaded = crf.CRFModel.load(tmp_path / "model")
     for name in ("classes", "templates", "feature_names", "history", "method", "eta0", "l2"):
         assert getattr(loaded, name) == getattr(model, name)
@@ -87,8 +88,8 @@ def test_format_version_1_opens():
 )
 def test_a_damaged_model_is_refused(model, tmp_path, damage):
     model.save(path := tmp_path / "model")
-    _, metadata, arrays = load_archive(path, kind="CRF model", newest_version=1)
+    _, metadata, arrays = load_archive(path, kind="CRF model", newest_version=2)
     damage(metadata, arrays)
-    save_archive(path, kind="CRF model", version=1, metadata=metadata, arrays=arrays)
+    save_archive(path, kind="CRF model", version=2, metadata=metadata, arrays=arrays)
     with pytest.raises(InputError, match="damaged"):
         crf.CRFModel.load(path)

@@ -107,11 +107,18 @@ def test_a_wild_gain_is_reported():
         crf.fit(TOY, method="sgd", eta0=1e4, c=1e3)
 
 
-def test_warnings_for_a_model_that_ignores_its_input():
+def test_a_warning_for_a_model_that_ignores_its_input():
     with pytest.warns(OnePassWarning, match="Lower min_count"):
         crf.fit(SHORT, min_count=100)
-    with pytest.warns(OnePassWarning, match="only the first two"):
-        crf.fit([[("x", *token) for token in sentence] for sentence in TOY])
+
+
+@pytest.mark.parametrize("column", [2, 6])
+def test_the_default_templates_read_a_late_column_that_decides_the_label(column):
+    cells = np.random.default_rng(0).choice(list("abc"), size=(400, 6, 7)).tolist()
+    sentences = [[(*token, token[column].upper()) for token in sentence] for sentence in cells]
+    model = crf.fit(sentences[:300])
+    assert model.evaluate(sentences[300:]).f1 > 99
+    assert len({line.partition(":")[0] for line in model.templates}) == 7 + 6 * 12 + 1
 
 
 @pytest.mark.parametrize(
