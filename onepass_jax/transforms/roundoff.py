@@ -38,10 +38,9 @@ def carry_roundoff() -> optax.GradientTransformationExtraArgs:
                 "Half-precision parameters lose small steps in rounding, which can be made up for "
                 "only if they are given. Call tx.update(grads, state, params)."
             )
-        leaves, structure = jax.tree.flatten(params)
-        given = map(structure.flatten_up_to, (updates, state.roundoff))
-        moves, roundoff = zip(*map(_carried, leaves, *given), strict=True)
-        return structure.unflatten(moves), RoundoffState(structure.unflatten(roundoff))
+        pairs = jax.tree.map(_carried, params, updates, state.roundoff)
+        moves = jax.tree.map(lambda _, pair: pair[0], params, pairs)
+        return moves, RoundoffState(jax.tree.map(lambda _, pair: pair[1], params, pairs))
 
     return optax.GradientTransformationExtraArgs(init, update)
 
