@@ -27,7 +27,6 @@ if TYPE_CHECKING:
     from onepass_jax.linear import LinearModel
 
 _MEASURES = ("auc", "r2", "deviance")
-_PLAUSIBLE_CLASSES = 50  # more distinct numbers than this are far more often a quantity
 
 
 def _columns(help: str) -> Any:
@@ -176,7 +175,6 @@ def fit(
     from onepass_jax.core.losses import LOSSES
     from onepass_jax.data import Stream
     from onepass_jax.linear.inputs.files import surveyed
-    from onepass_jax.linear.inputs.labels import loss_to_fit
     from onepass_jax.linear.inputs.side import Side
 
     shared: dict[str, Any] = {
@@ -203,19 +201,14 @@ def fit(
         **shared,
     )
     stream = Side(weight, offset, groups).attached(stream)
-    passes = surveyed(stream, check_choice("loss", loss or "log", LOSSES), None)
-    if loss == "log" and classes is None:
-        loss = loss_to_fit(loss, passes.survey().targets)
-        passes = surveyed(stream, loss, None)
-    print(passes.survey().schema, end="\n\n", file=sys.stderr)
-    if loss is None and classes is None:
-        _refuse_a_quantity(stream)
+    stream, _ = surveyed(stream, check_choice("loss", loss or "log", LOSSES), None)
+    print(stream.schema, end="\n\n", file=sys.stderr)
     # What is to be kept is saved before the test file is read. With nothing to keep, `fit` takes
     # that file, and so tells of a fault at its start before the training.
     tests_last = model is not None or checkpoint is not None
     fitted = linear.fit(
         stream,
-        loss=loss or "log",
+        loss=loss,
         variance_power=variance_power,
         huber_delta=huber_delta,
         half_life=half_life,
@@ -254,7 +247,7 @@ def _finish(
         fitted.save(model, resumable=resumable)
     if held_out is not None:
         with after_saving(model):
-            fitted._tested = scores = fitted.evaluate(held_out, offset=offset)
+            fitted.test_scores = scores = fitted.evaluate(held_out, offset=offset)
         last = fitted.history[-1]
         fitted.history[-1] = last._replace(test_loss=scores.loss, test_error=scores.error)
         if model is not None:
@@ -275,20 +268,6 @@ def _references(pairs: list[str]) -> dict[str, str]:
     if bad := [pair for pair in pairs if "=" not in pair]:
         raise InputError(f"--reference must be like city=Paris, but is {bad[0]!r}.")
     return {column: level for column, _, level in (pair.partition("=") for pair in pairs)}
-
-
-def _refuse_a_quantity(stream: "Stream") -> None:
-    """With no loss named, a column of prices must not become a thousand classes."""
-    from onepass_jax.data.streams import passes_of
-
-    passes = passes_of(stream)
-    schema, _, _, targets = passes.survey()
-    if targets.dtype.kind == "f" and len(targets) > _PLAUSIBLE_CLASSES:
-        raise InputError(
-            f"{passes.name}: the target {schema.target or 'label'!r} has {len(targets):,} "
-            "different numbers. To predict a number, give --loss squared or --loss poisson; if "
-            "they are classes or shares, give --loss log."
-        )
 
 
 def _labels(listed: str, stream: "Stream") -> list[str] | list[float]:
@@ -317,7 +296,7 @@ def _report(model: "LinearModel") -> dict[str, Any]:
         "gap": model.gap,
         "test_loss": last.test_loss,
         "test_error": last.test_error,
-        **{f"test_{name}": getattr(model._tested, name, None) for name in _MEASURES},
+        **{f"test_{name}": getattr(model.test_scores, name, None) for name in _MEASURES},
     }
 
 

@@ -50,10 +50,11 @@ def predict(
 
     fitted = LinearModel.load(model)
     column = None if no_offset else offset or fitted.schema.side.get("offset")
-    if fitted._settings.has_offset != (no_offset or column is not None):
+    has_offset = fitted.settings["has_offset"]
+    if has_offset != (no_offset or column is not None):
         raise InputError(
             f"{model} was fitted with an offset. Name its column with --offset, or add --no-offset."
-            if fitted._settings.has_offset
+            if has_offset
             else f"{model} was fitted with no offset. Leave out --offset and --no-offset."
         )
     compute = fitted.decision_function if scores else fitted.predict

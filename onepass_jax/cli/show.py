@@ -39,20 +39,20 @@ def show(
     level = check_level(0.95 if level is None else level)
     if not (as_csv or as_json):
         return print(fitted.summary(level))
-    for doubt in fitted._doubts:  # the table has them as notes
-        print(f"warning: {printable(doubt)}", file=sys.stderr)
+    for note in fitted.notes:  # the table has them below it
+        print(f"warning: {printable(note)}", file=sys.stderr)
     if as_json:
         classes = None if fitted.classes is None else fitted.classes.tolist()
         facts = {"loss": fitted.loss, "l2": fitted.l2, "examples": fitted.examples}
         return print(json.dumps(facts | {"classes": classes, "estimates": records(fitted, level)}))
-    columns, writer = fitted._columns(level), csv.writer(sys.stdout, lineterminator="\n")
+    columns, writer = fitted.estimates(level), csv.writer(sys.stdout, lineterminator="\n")
     writer.writerow(columns)
     writer.writerows(zip(*(map(_csv_cell, column) for column in columns.values()), strict=True))
 
 
 def records(model: "LinearModel", level: float) -> list[dict[str, Any]]:
     """An object for each parameter. JSON has neither infinity nor NaN, so they become None."""
-    columns = model._columns(level)
+    columns = model.estimates(level)
     return [
         {
             key: None if isinstance(value, float) and not math.isfinite(value) else value

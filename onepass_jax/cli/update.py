@@ -22,7 +22,7 @@ def model_to_update(path: Path, context: typer.Context) -> "LinearModel":
     from onepass_jax.linear import LinearModel
 
     model = LinearModel.load(path)
-    if model._state is None:
+    if not model.resumable:
         raise InputError(
             f"{path} cannot go on learning. Fit it again with --resumable, and with a method other "
             "than batch."
@@ -42,7 +42,7 @@ def model_to_update(path: Path, context: typer.Context) -> "LinearModel":
 
 def _is_so(model: "LinearModel", option: str, value: Any) -> bool:
     """Whether the model agrees with an option, so that a daily job can repeat its first command."""
-    settings, schema = model._settings, model.schema
+    settings, schema = model.settings, model.schema
     match option:
         case "l2":
             return l2_values(value) == [model.l2]
@@ -56,7 +56,7 @@ def _is_so(model: "LinearModel", option: str, value: Any) -> bool:
         case "reference":
             pairs = (pair.partition("=") for pair in value)
             return all(schema.categories.get(name, {}).get(level) == -1 for name, _, level in pairs)
-    settled = vars(settings) | {"target": schema.target, "scale": schema.scale, "epochs": 1}
-    settled |= {"intercept": settings.fit_intercept, "intervals": bool(settings.intervals)}
-    settled["intervals_for"] = tuple(settings.intervals_for or ())
+    settled = settings | {"target": schema.target, "scale": schema.scale, "epochs": 1}
+    settled |= {"intercept": settings["fit_intercept"], "intervals": bool(settings["intervals"])}
+    settled["intervals_for"] = tuple(settings["intervals_for"] or ())
     return bool(value == settled.get(option))

@@ -1,6 +1,7 @@
 """A row's way in, step 3: join a file's pieces into chunks, and encode them by its schema."""
 
 import contextlib
+import copy
 import math
 import warnings
 from collections.abc import Generator, Iterator, Sequence
@@ -48,6 +49,12 @@ class Passes:
                 self._file, limit, rule, is_new=self._is_new, grows=self._grows
             )
         return self._survey
+
+    def handed_over(self) -> "Passes":
+        """The same passes with a schema of their own. They go on with any pass that has begun."""
+        schema, other = copy.deepcopy(self.survey().schema), copy.copy(self)
+        other._survey, self._begun = self.survey()._replace(schema=schema), None
+        return other
 
     def read(self, rule: TargetRule | None = None) -> Encoded:
         """The whole file at once, whatever its size."""

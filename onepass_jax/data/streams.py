@@ -152,8 +152,6 @@ def passes_of(
     If it `grows`, a copy of it takes in new features. `changes` then apply to the options.
     """
     if schema is None:
-        if grows and stream._passes.has_grown and stream._passes.repeatable:
-            del stream._passes  # so that a second fit meets the same chunks as the first
         return stream._passes
     options = dataclasses.replace(stream._options, **changes)
     schema = copy.deepcopy(schema) if grows else schema
@@ -162,19 +160,26 @@ def passes_of(
     )
 
 
-def expect_targets(stream: Stream, *, classifies: bool) -> None:
-    """Tell a stream what a fit takes its targets for: as a class, 007 is not the number 7."""
-    if stream._options.classifies != classifies:
-        stream._options = dataclasses.replace(stream._options, classifies=classifies)
-        passes = vars(stream).get("_passes")
-        if passes and passes.repeatable and passes.layout and passes.layout.coded_target:
-            del stream._passes
+def copy_for_fit(stream: Stream, *, classifies: bool) -> Stream:
+    """A copy whose schema a fit may change. It takes over the rows read so far, where they serve.
+
+    `classifies` is what the fit takes the targets for: as a class, 007 is not the number 7.
+    """
+    own = copy.copy(stream)
+    own._options = dataclasses.replace(stream._options, classifies=classifies)
+    own._schema = copy.deepcopy(stream._schema)
+    if passes := vars(own).pop("_passes", None):
+        is_coded = passes.layout is not None and passes.layout.coded_target
+        is_stale = passes.has_grown or (is_coded and stream._options.classifies != classifies)
+        if not (is_stale and passes.repeatable):
+            own._passes = passes.handed_over()
+    return own
 
 
-def frame_rows(stream: Stream) -> int | None:
-    """The number of rows, if the stream is of a frame."""
-    source: Any = stream._path
-    return source.shape[0] if is_frame(source) else None
+def frame_of(source: object) -> Frame | None:
+    """The frame that `source` is, or that it is a stream of."""
+    source = source._path if isinstance(source, Stream) else source
+    return source if is_frame(source) else None
 
 
 def with_side_columns(

@@ -2,20 +2,22 @@
 
 import collections
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal, cast
 
 from numpy.typing import ArrayLike
+from scipy.sparse import issparse
 
 from onepass_jax.core.arrays import Engine
 from onepass_jax.core.errors import InputError, check_count
 from onepass_jax.core.files import PathLike
 from onepass_jax.core.losses import Huber, Proportion
 from onepass_jax.core.numbers import check_number
+from onepass_jax.data.readers.reader import Missing
 from onepass_jax.data.schema import Schema
-from onepass_jax.data.streams import Dataset, Stream
+from onepass_jax.data.streams import Dataset, frame_of
 from onepass_jax.linear.common.learner import Outcome
-from onepass_jax.linear.inputs import files, frames, labels
+from onepass_jax.linear.inputs import files, frames, labels, series
 from onepass_jax.linear.inputs.arrays import Chunk, check_width
 from onepass_jax.linear.inputs.side import Side
 from onepass_jax.linear.inputs.sources import Data, Source
@@ -32,7 +34,7 @@ def fit(
     X: Data,
     y: ArrayLike | None = None,
     *,
-    loss: str = "log",
+    loss: str | None = None,
     l2: float | Iterable[float] = 1e-4,
     method: MethodName = "auto",
     epochs: int = 1,
@@ -48,6 +50,9 @@ def fit(
     fit_intercept: bool = True,
     classes: ArrayLike | None = None,
     target: str | int | None = None,
+    categorical: Sequence[str | int] | None = None,
+    ignore: Sequence[str | int] | None = None,
+    missing: Missing | None = None,
     test: Data | None = None,
     track_cost: bool = False,
     intervals: Literal["plug-in"] | None = None,
@@ -73,6 +78,7 @@ def fit(
         loss: "log", "hinge", "squared-hinge" or "smooth-hinge" for classes; "squared", "huber",
             "poisson", "gamma", "tweedie" or "proportion" for numbers. More than two classes use
             softmax for "log", else one against the rest. "log" takes shares as "proportion" does.
+            By default "log", but a target of over 20 different numbers is then refused.
         l2: The penalty λ. The intercept b is not penalised. Given a list, the first pass estimates
             each value's test loss, and the best is kept; see `LinearModel.candidates`.
         method: "auto" needs no tuning, and comes near the optimum in one pass. "sgd" and "asgd"
@@ -96,6 +102,10 @@ def fit(
         fit_intercept: If False, b is 0.
         classes: Every label, if the first chunk may lack some.
         target: The column of a frame or a file to predict. `op.data.Stream` has more options.
+        categorical: Its columns whose cells are categories as they stand, even if they are numbers.
+        ignore: Its columns to leave out.
+        missing: For its rows with a missing cell: "drop" (the default), "impute", "category" or
+            "error". See `op.data.Stream`.
         test: A chunk or a file, whose loss and error are added to the history after each epoch.
         track_cost: Add the training cost to the history too, which takes a pass of its own.
         intervals: "plug-in" gathers H and G in the same pass, at O(d²) a row, for the model's
@@ -133,7 +143,15 @@ def fit(
         [Liang and Zeger (1986)](https://doi.org/10.1093/biomet/73.1.13).
     """
     values = listed_l2(l2)
-    general = (loss, values[0], method, engine, fit_intercept, shuffle, seed)
+    general = (
+        "log" if loss is None else loss,
+        values[0],
+        method,
+        engine,
+        fit_intercept,
+        shuffle,
+        seed,
+    )
     of_methods = (eta0, power, average_start, intercept_gain, protocol, solver)
     settings = Settings(
         *general,
@@ -161,19 +179,20 @@ def fit(
         raise InputError(
             "half_life is for one pass in time order. Leave out epochs and track_cost."
         )
-    if target is not None and (isinstance(X, Stream) or not files.holds_targets(X, y, target)):
-        raise InputError(
-            "target names a column of a file or a frame. Give one and no y; or tell the Stream."
-        )
-    side = Side(sample_weight, offset, groups)
+    if target is not None and not files.holds_targets(X, y, target):
+        raise InputError("target names a column of a file or a frame. Give one, and no y.")
+    given = {"target": target, "categorical": categorical, "ignore": ignore, "missing": missing}
+    options = {name: value for name, value in given.items() if value is not None}
+    side = Side(sample_weight, offset, groups).by_name(frame_of(X), holds_target=y is None)
+    is_loss_assumed = loss is None and classes is None
     if files.holds_targets(X, y, target):
-        stream = files.as_stream(X, y, side, target=target)
-        if settings.scalar_loss.is_logistic and classes is None:
-            targets = files.surveyed(stream, loss, None).survey().targets
-            settings.loss = labels.loss_to_fit(loss, targets)
+        stream = files.as_stream(X, y, side, **options)
+        stream, settings.loss = files.surveyed(stream, settings.loss, classes)
+        if is_loss_assumed:
+            files.refuse_quantity(stream)
         source = files.training_source(stream, settings, classes)
     else:
-        source = frames.source(X, y, side, None)
+        source = frames.source(series.without(X, y), y, side, None, options=options)
     if not source.repeatable and not holds_rows and (epochs > 1 or track_cost):
         raise InputError(
             "An iterator or a long pipe can be read only once, but epochs or track_cost asks for "
@@ -184,6 +203,8 @@ def fit(
     first = next(chunks, None)
     if first is None:
         raise InputError("There are no rows to learn from. Check X.")
+    if is_loss_assumed:
+        labels.refuse_quantity(first.y, "y")
     _settle(settings, first, has_classes=classes is not None or source.classes is not None)
     classes = (
         labels.find_classes(settings.loss, first, classes)
@@ -192,7 +213,8 @@ def fit(
     )
     trainer, names = Trainer(settings, classes), first.feature_names
     schema = source.schema or files.plain_schema(first.X.shape[1], names, classes)
-    width = first.X.shape[1] if source.rows else None  # a stream may grow wider
+    may_grow = not source.rows and (source.schema is not None or issparse(first.X))
+    width = None if may_grow else first.X.shape[1]
     test_source = None if test is None else _test_source(test, trainer, schema, width)
     if test_source is not None and not test_source.repeatable and epochs > 1:
         raise InputError("A long test file in a pipe can be read only once. Save it to a file.")
@@ -224,7 +246,7 @@ def fit(
         source.schema,
         found,
     )
-    model._tested = recorder.tested
+    model.test_scores = recorder.tested
     model._count_progress(history[0].progressive_loss, trainer, restarts=True)
     model._take_candidates(trainer.entries or [])
     model._warn()
@@ -279,5 +301,5 @@ def _test_source(test: Data, trainer: Trainer, schema: Schema, width: int | None
     for chunk in source.chunks():  # better now than after the first epoch
         labels.check_targets(chunk, trainer.settings, trainer.classes)
         if width is not None:
-            check_width(chunk.X, width, stacklevel=4)
+            check_width(chunk.X, width)
     return source

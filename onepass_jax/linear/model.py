@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import scipy  # loads scipy.special on first use
@@ -23,6 +23,7 @@ from onepass_jax.linear.common.serialiser import Stored
 from onepass_jax.linear.evaluation import Evaluation
 from onepass_jax.linear.inputs import files, frames, labels
 from onepass_jax.linear.inputs.arrays import as_matrix, as_offset, check_width
+from onepass_jax.linear.inputs.series import check_indexes
 from onepass_jax.linear.inputs.side import Side
 from onepass_jax.linear.inputs.sources import Data
 from onepass_jax.linear.intervals import parameters
@@ -54,6 +55,7 @@ class LinearModel:
         feature_names: The names of the columns, if they had any.
         examples: The number of rows learned from, each counted once however many epochs.
         history: An `Epoch` for each pass, or for each iteration of a batch solver.
+        test_scores: What `evaluate` gave on the `test` of `fit`. They are not saved.
         candidates: If `fit` was given a list of `l2`, a `Candidate` for each value, in rising
             order. They are not saved, and `partial_fit` drops them.
 
@@ -74,7 +76,7 @@ class LinearModel:
     _schema: Schema | None = None  # if it was fitted to a file, or to a frame with text
     _intervals: Intervals | None = None
     _progressive: tuple[float, float] | None = None  # that loss, and the mass of its rows
-    _tested: Evaluation | None = None  # on the test set of `fit`
+    test_scores: Evaluation | None = None
     candidates: list[Candidate] = dataclasses.field(default_factory=list)
 
     @property
@@ -98,6 +100,16 @@ class LinearModel:
         """A float, or shape (classes,) for more than two classes."""
         intercepts = self._outcome.theta[0]
         return float(intercepts[0]) if len(intercepts) == 1 else intercepts
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """A copy of the options that it learns by, as given or found, with `has_offset`."""
+        return dataclasses.asdict(self._settings)
+
+    @property
+    def resumable(self) -> bool:
+        """Whether it holds what `partial_fit` needs."""
+        return self._state is not None
 
     @property
     def loss(self) -> str:
@@ -209,8 +221,8 @@ class LinearModel:
         found, estimates = self._inference()
         return self._by_class(found.bounds(estimates, level))
 
-    def _columns(self, level: float) -> Columns:
-        """The summary's numbers, with the name of each parameter."""
+    def estimates(self, level: float = 0.95) -> Columns:
+        """The summary's columns by heading, as lists with an entry for each parameter."""
         theta, found, intercept = self._outcome.theta, self._intervals, self._settings.fit_intercept
         shown = found.columns if found else parameters.every_column(len(theta) - 1, intercept)
         every_name = parameters.column_names(self.feature_names, len(theta) - 1)
@@ -223,7 +235,8 @@ class LinearModel:
         return columns | summary.interval_columns(self._intervals, estimates, level)
 
     @property
-    def _doubts(self) -> list[str]:
+    def notes(self) -> list[str]:
+        """What the summary says below its table, such as reasons to doubt an interval."""
         return self._intervals.doubts if self._intervals else []
 
     def summary(self, level: float = 0.95) -> Summary:
@@ -238,7 +251,7 @@ class LinearModel:
             title += f" in {found.groups:,} groups"
         if self.schema.scale:
             title += f", features scaled ({self.schema.scale})"
-        return summary.table(title, self._columns(level), level, self._doubts)
+        return summary.table(title, self.estimates(level), level, self.notes)
 
     def _take_candidates(self, entries: list[Entry]) -> None:
         for learner, outcome, test_loss in entries:
@@ -249,11 +262,13 @@ class LinearModel:
             self.candidates.append(Candidate(model.l2, test_loss, model))
 
     def _warn(self) -> None:
-        for message in (*self._outcome.warnings, *self._doubts):
+        for message in (*self._outcome.warnings, *self.notes):
             warnings.warn(message, OnePassWarning, stacklevel=3)
 
     def __repr__(self) -> str:
         facts = f"loss={self.loss!r}, l2={self.l2:g}, rule={self.rule!r}, examples={self.examples}"
+        if self.schema.target is not None:
+            facts = f"target={self.schema.target!r}, {facts}"
         if self.progressive_loss is not None:
             facts += f", progressive_loss={self.progressive_loss:.5g}"
         return f"LinearModel({facts}, features={self.coef.shape[-1]})"
@@ -267,6 +282,7 @@ class LinearModel:
                 return self._products(X)
             chunks = files.to_predict(X, self.schema, offset)
             return np.concatenate([self._scores(x.X, x.side["offset"]) for x in chunks])
+        check_indexes(X=X, offset=offset)
         z = self._products(X)
         return z if offset is None else z + as_offset(offset, len(z))[:, None]
 
@@ -277,7 +293,7 @@ class LinearModel:
         if frames.needs_schema(X, self.schema):
             X = frames.features(X, self.schema)
         X = as_matrix(X, self.feature_names)
-        check_width(X, self.coef.shape[-1], stacklevel=5)
+        check_width(X, self.coef.shape[-1])
         unused = np.empty(X.shape[0])
         rows = Rows(X, np.arange(X.shape[0]), unused, unused)
         return evaluation.checked_scores(rows, self._outcome.theta)
@@ -319,9 +335,7 @@ class LinearModel:
             stream = files.as_stream(X, y, side.to_evaluate(self.schema))
             source = files.held_out_source(stream, self._settings, self.classes, self.schema)
         else:
-            source = frames.source(X, y, side, self.schema)
-            for chunk in source.chunks() if source.rows else ():  # a stream's width may vary
-                check_width(chunk.X, self.coef.shape[-1], stacklevel=3)
+            source = frames.source(X, y, side, self.schema).of_width(self.coef.shape[-1])
         theta = self._outcome.theta
         return evaluation.evaluate(theta, source.chunks(), self._settings, self.classes)
 
@@ -353,6 +367,9 @@ class LinearModel:
             source = files.training_source(stream, self._settings, self.classes, schema)
         else:
             source = frames.source(X, y, side, schema, grows=True)
+        was_read = source.schema is not None and not isinstance(X, Dataset)
+        if not was_read:  # the schema has a frame's new columns
+            source = source.of_width(max(self.coef.shape[-1], schema.features))
         trainer = Trainer.restore(self._settings, self.classes, self._state)
         trainer.begin_pass(repeat=False)
         restarts = trainer.learner is None  # the rows so far are few, and wait to be learned anew
@@ -363,13 +380,13 @@ class LinearModel:
             if not trainer.chunks:
                 raise
             return self
-        was_read = source.schema is not None and not isinstance(X, Dataset)
         schema = source.schema if source.schema is not None and was_read else schema
         names = schema.feature_names
         self._intervals, self._outcome = trainer.intervals_at(outcome.theta, names), outcome
         self._schema, self.feature_names = schema if was_read or self._schema else None, names
         self._state, self.history = trainer.state(), recorder.history
         self.examples, self.candidates = self.examples + trainer.pass_rows, []
+        self.test_scores = None
         self._count_progress(self.history[-1].progressive_loss, trainer, restarts=restarts)
         self._warn()
         return self

@@ -85,8 +85,6 @@ def test_test_rows_may_have_fewer_or_unseen_features(sample):
     np.testing.assert_allclose(fewer, X[:, :4] @ model.coef[:4] + model.intercept)
     more = model.decision_function(scipy.sparse.csr_array(np.hstack([X, X])))
     np.testing.assert_allclose(more, model.decision_function(X))
-    with pytest.warns(op.OnePassWarning, match="4 columns and the model has 9"):
-        np.testing.assert_allclose(model.decision_function(X[:, :4]), fewer)
     with pytest.raises(op.InputError, match="NaN in row 0, column 0"):
         model.predict(X * np.nan)
 
@@ -149,9 +147,20 @@ def test_the_current_estimate_is_the_answer_so_far_and_changes_nothing(sample, m
         np.testing.assert_allclose(*scores, atol=1e-7 + skipped_audit)
 
 
-def test_scoring_on_an_array_of_another_width_is_warned_of(sample):
+@pytest.mark.parametrize("width", [8, 10])
+def test_a_dense_array_of_another_width_is_refused(sample, width):
     X, y = sample()
-    with pytest.warns(op.OnePassWarning, match="4 columns and the model has 9"):
-        model = op.fit(X, y, test=(X[:, :4], y))
-    with pytest.warns(op.OnePassWarning, match="4 columns and the model has 9"):
-        model.evaluate(X[:, :4], y)
+    model, other = op.fit(X, y), np.c_[np.arange(len(y)), X][:, :width]
+    for call in (
+        lambda: op.fit(X, y, test=(other, y)),
+        lambda: op.fit([(X, y)], test=(other, y)),
+        lambda: model.predict(other),
+        lambda: model.predict(pd.DataFrame(other)),
+        lambda: model.evaluate(other, y),
+        lambda: model.evaluate([(other, y)]),
+        lambda: model.partial_fit(other, y),
+        lambda: model.partial_fit([(X, y), (other, y)]),
+    ):
+        with pytest.raises(op.InputError, match=f"{width} columns and the model has 9"):
+            call()
+    assert model.examples == len(y)

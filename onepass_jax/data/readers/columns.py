@@ -157,7 +157,8 @@ def _new_schema(
     find = finder.get if options.part else finder.find  # what is ignored may be in other parts only
     side = {role: finder.find(column) for role, column in options.side.items()}
     text = {finder.find(column) for column in options.categorical}
-    also_feature = text & {side.get("groups")}
+    declared = {position for position in usable if columns[position].is_declared}
+    also_feature = (text | declared) & {side.get("groups")}
     ignored = {*map(find, options.ignore), *set(side.values()) - also_feature}
     text |= {finder.find(column) for column in (options.part.text if options.part else ())}
     text |= {position for position in usable if columns[position].is_text}

@@ -1,7 +1,6 @@
 """Users' arrays, checked and brought to one form without copying where that is possible."""
 
 import contextlib
-import warnings
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -9,12 +8,13 @@ import scipy.sparse
 from numpy.typing import ArrayLike
 
 from onepass_jax.core.arrays import Matrix
-from onepass_jax.core.errors import InputError, OnePassWarning
+from onepass_jax.core.errors import InputError
 from onepass_jax.core.memory import in_pieces
 from onepass_jax.data import frames
 from onepass_jax.data.frames import Frame
 from onepass_jax.data.side_columns import group_ids
 from onepass_jax.groups import encode_groups
+from onepass_jax.linear.inputs.series import check_indexes
 
 Features: TypeAlias = Any  # as users give them: a frame, a sparse matrix, or what NumPy takes
 
@@ -186,6 +186,8 @@ def _for_each_row(name: str, values: ArrayLike, rows: int) -> ArrayLike:
 def as_groups(groups: ArrayLike, rows: int) -> np.ndarray:
     """An int64 id for each row, which is the same as a file's column would give."""
     groups = _for_each_row("groups", groups, rows) if isinstance(groups, str) else groups
+    if getattr(groups, "shape", ())[1:] == (1,):
+        groups = np.asarray(groups)[:, 0]
     with contextlib.suppress(InputError):
         if len(ids := group_ids(groups)) == rows:
             return ids
@@ -213,6 +215,7 @@ def as_chunk(
     first_row: int = 0,
     feature_names: list[str] | None = None,
 ) -> Chunk:
+    check_indexes(X=X, y=y, sample_weight=sample_weight, offset=offset, groups=groups)
     names = feature_names or column_names(X)
     X, weights = as_matrix(X, feature_names), None
     if y is None:
@@ -255,11 +258,10 @@ def check_finite(X: Features, first_row: int = 0) -> None:
             ) from None
 
 
-def check_width(X: Matrix, width: int, *, stacklevel: int) -> None:
+def check_width(X: Matrix, width: int) -> None:
+    """A sparse matrix is as wide as its last feature, but a dense one has every column."""
     if isinstance(X, np.ndarray) and X.shape[1] != width:
-        warnings.warn(
-            f"X has {X.shape[1]} columns and the model has {width}. The last ones count as zero "
-            "where either lacks them. Check that the columns line up.",
-            OnePassWarning,
-            stacklevel=stacklevel,
+        raise InputError(
+            f"X has {X.shape[1]} columns and the model has {width}. Give the columns of training, "
+            "in their order; or a sparse matrix, in which those that either lacks count as zero."
         )

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,7 +14,7 @@ from onepass_jax.data.frames import is_frame
 from onepass_jax.data.passes import Encoded, Passes
 from onepass_jax.data.readers.listing import is_paths
 from onepass_jax.data.schema import Schema
-from onepass_jax.data.streams import Stream, expect_targets, passes_of
+from onepass_jax.data.streams import Stream, copy_for_fit, passes_of
 from onepass_jax.linear.inputs import frames, labels
 from onepass_jax.linear.inputs.arrays import Chunk, as_column
 from onepass_jax.linear.inputs.side import Side, chunk_of
@@ -22,7 +23,6 @@ from onepass_jax.linear.methods import learner_class
 from onepass_jax.linear.settings import Settings
 
 _EXACT = 2**53  # whole numbers from here on share their floats
-_FEW_CLASSES = 20
 
 
 def is_file(X: Data) -> bool:
@@ -34,18 +34,18 @@ def holds_targets(X: Data, y: ArrayLike | None, target: str | int | None) -> boo
     return is_file(X) or (is_frame(X) and y is None and target is not None)
 
 
-def as_stream(
-    X: Data, y: ArrayLike | None, side: Side, *, target: str | int | None = None
-) -> Stream:
-    """`target` applies to a bare path or a frame."""
+def as_stream(X: Data, y: ArrayLike | None, side: Side, **options: Any) -> Stream:
+    """`options` are those of `Stream`, for a bare path or a frame."""
     if y is not None:
         raise InputError(
             "A file holds its own targets. Leave out y, and name a table's target column with "
             "target=."
         )
-    if is_frame(X):
-        return side.attached(Stream(X, target=target, memory=frames.WHOLE))
-    return side.attached(X if isinstance(X, Stream) else Stream(X, target=target))
+    if not isinstance(X, Stream):
+        X = Stream(X, **options | ({"memory": frames.WHOLE} if is_frame(X) else {}))
+    elif options:
+        raise InputError(f"X is a Stream, which has its own options. Give {min(options)} to it.")
+    return side.attached(X)
 
 
 def to_predict(X: Data, schema: Schema, offset: str | None) -> Iterator[Encoded]:
@@ -62,32 +62,43 @@ def plain_schema(width: int, names: list[str] | None, classes: np.ndarray | None
     return Schema(width, numeric=names, labels=spellings if len(spellings) == len(classes) else {})
 
 
-def surveyed(stream: Stream, loss: str, classes: ArrayLike | None) -> Passes:
-    """The passes of a first fit, with the schema settled for this loss and these classes."""
+def surveyed(stream: Stream, loss: str, classes: ArrayLike | None) -> tuple[Stream, str]:
+    """For a first fit: a copy of the stream with its schema settled, and the loss to fit."""
     classifies = LOSSES[loss].classifies
     words = None if classes is None else as_column("classes", classes)
     are_words = words is None or words.dtype.kind == "U"
-    expect_targets(stream, classifies=classifies and are_words)
-    passes = passes_of(stream, grows=True)
+    stream = copy_for_fit(stream, classifies=classifies and are_words)
     rule = None if classifies else functools.partial(labels.bad_targets, loss, None)
-    schema = passes.survey(rule).schema
+    schema, _, _, targets = passes_of(stream).survey(rule)
+    if classes is None and (suited := labels.loss_to_fit(loss, targets)) != loss:
+        return surveyed(stream, suited, None)
     if schema.seen is not None:
         schema.seen["classifies"] = classifies
     if words is not None and are_words and schema.labels is not None:
         schema.spell_labels(words.tolist())
-    return passes
+    return stream, loss
+
+
+def refuse_quantity(stream: Stream) -> None:
+    """`labels.refuse_quantity` for a stream that has been `surveyed`."""
+    passes = passes_of(stream)
+    schema, _, _, targets = passes.survey()
+    labels.refuse_quantity(targets, f"{passes.name}: the target {schema.target or 'label'!r}")
 
 
 def training_source(
     stream: Stream, settings: Settings, classes: ArrayLike | None, schema: Schema | None = None
 ) -> Source:
-    """A file that fits in memory is one chunk, and gives just the model that its arrays give."""
+    """A file that fits in memory is one chunk, and gives just the model that its arrays give.
+
+    Without a model's `schema`, the stream must have been `surveyed`.
+    """
     rule = None
     if schema is not None or not LOSSES[settings.loss].classifies:  # else the survey finds classes
         known = None if schema is None or classes is None else np.asarray(classes)
         rule = functools.partial(labels.bad_targets, settings.loss, known)
     if schema is None:
-        passes = surveyed(stream, settings.loss, classes)
+        passes = passes_of(stream)
         if classes is not None and (given := as_column("classes", classes)).dtype.kind == "U":
             classes = [passes.survey().schema.label(word) for word in given.tolist()]
     else:
@@ -151,7 +162,7 @@ def _classes(
         classes = labels.find_classes(loss, Chunk(np.empty((len(y), 0)), y), given)
         if given is None and classes is not None and classes.dtype.kind == "U":
             rows = passes.survey().rows or 0
-            if rows and len(classes) > max(_FEW_CLASSES, 0.8 * rows):
+            if rows and len(classes) > max(labels.FEW_CLASSES, 0.8 * rows):
                 raise InputError(
                     f"{rows:,} rows have {len(classes):,} different labels, such as "
                     f"{str(classes[0])[:40]!r}. Check the target and the file's format; if these "

@@ -2,7 +2,8 @@
 
 import copy
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,6 +16,7 @@ from onepass_jax.data.readers.columns import loosely
 from onepass_jax.data.schema import Schema
 from onepass_jax.data.streams import Stream, passes_of
 from onepass_jax.linear.inputs.arrays import Chunk, as_chunk, column_names
+from onepass_jax.linear.inputs.series import check_indexes
 from onepass_jax.linear.inputs.side import Side, chunk_of
 from onepass_jax.linear.inputs.sources import Data, Source, as_source
 
@@ -45,15 +47,27 @@ def features(frame: Frame, schema: Schema) -> Matrix:
 
 
 def source(
-    X: Data, y: ArrayLike | None, side: Side, schema: Schema | None, *, grows: bool = False
+    X: Data,
+    y: ArrayLike | None,
+    side: Side,
+    schema: Schema | None,
+    *,
+    grows: bool = False,
+    options: Mapping[str, Any] | None = None,
 ) -> Source:
     """Like `as_source`, but a frame is read by `schema`, or settles a new one if that is None.
 
     The source has a schema if that was so. If it `grows`, that is a copy with the new levels.
+    `options` are those of `Stream` about a table's columns.
     """
     names = None if schema is None else schema.feature_names
-    if needs_schema(X, schema) or (side.names and frames.is_frame(X)):
-        chunk, schema = _chunk(X, y, side, schema, grows)
+    if options and not frames.is_frame(X):
+        raise InputError(
+            f"{min(options)} is for the columns of one file or frame, and X is neither. Leave it "
+            "out, or make X a frame."
+        )
+    if needs_schema(X, schema) or ((side.names or options) and frames.is_frame(X)):
+        chunk, schema = _chunk(X, y, side, schema, grows, options=options)
         return Source(lambda: [chunk], len(chunk.y), schema=schema)
     plain = as_source(X, y, side, names)
     if schema is None or plain.rows is not None:
@@ -83,11 +97,13 @@ def _chunk(
     schema: Schema | None,
     grows: bool,
     learns: bool = False,
+    options: Mapping[str, Any] | None = None,
 ) -> tuple[Chunk, Schema]:
     if y is None:
         raise InputError("y is missing. Give a target for each row, or name a column as target=.")
     if schema is not None:
         side = side.to_learn(schema) if grows or learns else side.to_evaluate(schema)
+    check_indexes(X=frame, y=y, sample_weight=side[0], offset=side[1], groups=side[2])
     y = as_chunk(np.empty((frame.shape[0], 0)), y).y
     table = frames.to_arrow(frame)
     heading = "" if column_names(frame) is None else _ROW
@@ -96,7 +112,11 @@ def _chunk(
     if schema is not None:  # as if training had had the row numbers last, in place of its target
         columns = schema.columns and [*(x for x in schema.columns if x != schema.target), _ROW]
         numbered = dataclasses.replace(schema, target=_ROW, labels=None, columns=columns)
-    stream = side.attached(Stream(table, target=-1, memory=WHOLE))
+    options = dict(options or {})
+    for name in options.keys() & {"categorical", "ignore"}:  # -1 is not to be the row numbers
+        listed = [options[name]] if isinstance(options[name], str | int) else options[name]
+        options[name] = [x - 1 if isinstance(x, int) and x < 0 else x for x in listed]
+    stream = side.attached(Stream(table, target=-1, memory=WHOLE, **options))
     passes = passes_of(stream, numbered, grows=grows)
     encoded, read = passes.read(), passes.survey().schema
     if schema is None:
@@ -116,7 +136,7 @@ def with_new_columns(X: Data, y: ArrayLike | None, side: Side, schema: Schema) -
         return schema
     old = [*(schema.columns or ()), *(schema.feature_names or ()), *schema.categories]
     same = loosely if schema.columns else str  # a frame of numbers is matched by its exact names
-    known = {*map(same, old), same(str(getattr(y, "name", ""))), *map(same, side.names.values())}
+    known = set(map(same, [*old, str(getattr(y, "name", "")), *side.by_name(X).names.values()]))
     new = [name for name in names if same(name) not in known and name[:10] != "Unnamed: 0"]
     # The target may still be among the columns, and must not become a feature.
     new = [name for name in new if not np.array_equal(np.asarray(X[name]), np.asarray(y))]

@@ -1,5 +1,6 @@
 """From users' targets to the numbers that a `Loss` takes."""
 
+import contextlib
 from collections.abc import Iterator
 
 import numpy as np
@@ -13,6 +14,7 @@ from onepass_jax.linear.inputs.arrays import Chunk, as_column, refuse_rows
 from onepass_jax.linear.settings import Settings
 
 MAX_CLASSES = 10_000  # more are surely a number or an id; their indices must also fit int16
+FEW_CLASSES = 20  # more different numbers than this are far more often a quantity
 _SLICE = 2**16  # rows at a time, so that their temporary arrays stay in the cache
 
 
@@ -38,6 +40,21 @@ def loss_to_fit(loss: str, y: np.ndarray) -> str:
     if not LOSSES[loss].is_logistic or y.dtype.kind != "f" or not len(y):
         return loss
     return "proportion" if 0 <= y.min() <= y.max() <= 1 and len(_distinct(y)) > 2 else loss
+
+
+def refuse_quantity(y: np.ndarray, name: str) -> None:
+    """With no loss named, a column of prices must not become a hundred classes."""
+    values = _distinct(y)
+    if values.dtype.kind == "U":
+        with contextlib.suppress(ValueError):  # numbers stored as text are numbers
+            values = values.astype(float)
+    if values.dtype.kind != "U" and len(values) > FEW_CLASSES:
+        count = f"over {MAX_CLASSES:,}" if len(values) > MAX_CLASSES else f"{len(values):,}"
+        raise InputError(
+            f"{name} has {count} different numbers, and no loss is named. To predict a number, "
+            'give loss="squared" or "poisson" (--loss squared, in a command); if they are classes '
+            'or shares, give loss="log".'
+        )
 
 
 def find_classes(loss: str, first: Chunk, given: ArrayLike | None = None) -> np.ndarray | None:

@@ -8,10 +8,12 @@ from numpy.typing import ArrayLike
 
 from onepass_jax.core.errors import InputError
 from onepass_jax.data.blocks import Role
+from onepass_jax.data.frames import Frame, has_text, select
 from onepass_jax.data.passes import Encoded
 from onepass_jax.data.schema import Schema
-from onepass_jax.data.streams import Stream, frame_rows, with_side_columns
+from onepass_jax.data.streams import Stream, frame_of, with_side_columns
 from onepass_jax.linear.inputs.arrays import Chunk, as_chunk
+from onepass_jax.linear.inputs.series import check_indexes, own_column
 
 
 class Side(NamedTuple):
@@ -37,6 +39,17 @@ class Side(NamedTuple):
     def names(self) -> dict[Role, str]:
         return {role: value for role, value in self._given().items() if isinstance(value, str)}
 
+    def by_name(self, frame: Frame | None, *, holds_target: bool = False) -> Self:
+        """With its name in place of each Series that is a column of `frame`, and so no feature.
+
+        Groups are often a feature too, as fixed effects or a trend, and to drop one would bias the
+        rest. So they are named only where they are a whole table's numeric ids.
+        """
+        names = {role: own_column(frame, values) for role, values in self._given().items()}
+        if names.get("groups") and (not holds_target or has_text(select(frame, [names["groups"]]))):
+            del names["groups"]
+        return self._changed({role: name for role, name in names.items() if name is not None})
+
     def to_learn(self, schema: Schema) -> Self:
         """With the columns that training had, where nothing is given in their place."""
         return self._changed({**schema.side, **self._given()})
@@ -49,7 +62,9 @@ class Side(NamedTuple):
     def attached(self, stream: Stream) -> Stream:
         """The stream, whose chunks will have these."""
         values = {role: x for role, x in self._given().items() if role not in self.names}
-        rows = frame_rows(stream)
+        frame = frame_of(stream)
+        check_indexes(X=frame, **cast(dict[str, Any], values))
+        rows = None if frame is None else frame.shape[0]
         for role, value in values.items():
             if rows is None and (np.ndim(value) or role == "groups"):
                 raise InputError(

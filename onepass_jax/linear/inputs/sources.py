@@ -10,7 +10,8 @@ from numpy.typing import ArrayLike
 from onepass_jax.core.errors import InputError
 from onepass_jax.data.schema import Schema
 from onepass_jax.data.streams import Dataset
-from onepass_jax.linear.inputs.arrays import Chunk, as_chunk, column_names
+from onepass_jax.linear.inputs import series
+from onepass_jax.linear.inputs.arrays import Chunk, as_chunk, check_width, column_names
 from onepass_jax.linear.inputs.side import Side
 
 Data: TypeAlias = Any  # `Features`, a path, a `Stream`, a `Dataset`, or an iterable of chunks
@@ -29,6 +30,16 @@ class Source(NamedTuple):
         """The chunks of a training pass. They depend only on the source, the seed and `turn`."""
         return self.chunks() if self.shuffled is None else self.shuffled(turn)
 
+    def of_width(self, width: int) -> "Source":
+        """The same chunks, of which a dense one is refused unless it has `width` columns."""
+
+        def checked() -> Iterator[Chunk]:
+            for chunk in self.chunks():
+                check_width(chunk.X, width)
+                yield chunk
+
+        return self._replace(chunks=checked)
+
 
 def _stream(items: Data, feature_names: list[str] | None) -> Iterator[Chunk]:
     first_row, learns_names = 0, feature_names is None
@@ -38,6 +49,8 @@ def _stream(items: Data, feature_names: list[str] | None) -> Iterator[Chunk]:
                 "Give y beside X, or an iterable of (X, y) or (X, y, weights) tuples. A fourth "
                 "item is the offset, and a fifth the groups."
             )
+        if learns_names:
+            item = series.without(*item[:4]), *item[1:]
         new = set(column_names(item[0]) or ()) - set(feature_names or ())
         if learns_names and feature_names and new:
             raise InputError(
