@@ -38,7 +38,8 @@ def speed():
 def memory():
     for count in (10, 100):
         tracemalloc.start()
-        op.fit((logistic(20_000, seed) for seed in range(count)), intervals="plug-in")
+        chunks = (logistic(20_000, seed) for seed in range(count))
+        op.fit(chunks, intervals="plug-in", memory=16)  # both streams fill that buffer
         peak = tracemalloc.get_traced_memory()[1] / 2**20
         tracemalloc.stop()
         yield Figure(f"peak allocation on a stream of {20_000 * count:,} rows", peak, "MiB")

@@ -80,7 +80,8 @@ def text() -> Iterator[Figure]:
 def memory() -> Iterator[Figure]:
     def peak(chunks: int) -> int:
         tracemalloc.start()
-        op.fit(gaussian(50, 20_000, seed)[:2] for seed in range(chunks))
+        stream = (gaussian(50, 20_000, seed)[:2] for seed in range(chunks))
+        op.fit(stream, memory=16)  # both streams fill that buffer
         size = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return size

@@ -21,10 +21,6 @@ from onepass_jax.data.schema import Schema
 
 TargetRule = Callable[[np.ndarray], tuple[np.ndarray, str]]  # marks targets to refuse; says why
 
-_CHUNKS_IN_MEMORY = 16  # a chunk is copied a few times on its way, so it is a small share
-_PIECES_IN_CHUNK = 64  # so that a shuffled chunk draws on many places in the file
-_MAX_PIECE_BYTES = 2**19  # so that a piece is parsed within a core's cache
-
 
 class Piece(NamedTuple):
     block: Block
@@ -45,9 +41,8 @@ class DataFile:
     def __init__(
         self, path: listing.Paths | Frame, options: Options, schema: Schema | None, memory: float
     ) -> None:
-        self.options, self.memory = options, int(memory * 2**20)
-        self.chunk_bytes = max(1, self.memory // _CHUNKS_IN_MEMORY)
-        piece_bytes = min(max(self.chunk_bytes // _PIECES_IN_CHUNK, 256), _MAX_PIECE_BYTES)
+        self.options = options
+        self.memory, self.chunk_bytes, piece_bytes = pipeline.sizes(memory)
         self.reader: Reader | Parts
         self.size: int | None
         self._path: str | None = None

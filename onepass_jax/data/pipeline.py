@@ -2,6 +2,8 @@
 
 import atexit
 import collections
+import math
+import numbers
 import os
 import queue
 import threading
@@ -11,11 +13,27 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from onepass_jax.core.errors import InputError
+
 T = TypeVar("T")
 
+DEFAULT_MEMORY = 256  # MiB of parsed rows that are held for shuffling
+
+_CHUNKS_IN_MEMORY = 16  # a chunk is copied a few times on its way, so it is a small share
+_PIECES_IN_CHUNK = 64  # so that a shuffled chunk draws on many places in the data
+_MAX_PIECE_BYTES = 2**19  # so that a piece is parsed within a core's cache
 _MAX_WORKERS = 4  # each holds two pieces in memory, and one learner takes all that they parse
 _PATIENCE_SECONDS = 2  # for a reading thread to end
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
+
+
+def sizes(memory: float) -> tuple[int, int, int]:
+    """The bytes of the buffer, of a chunk and of a piece, for `memory` MiB."""
+    if not (isinstance(memory, numbers.Real) and 0 < memory < math.inf):
+        raise InputError(f"memory must be a positive number of MiB, but is {memory!r}.")
+    buffer = int(memory * 2**20)
+    chunk = max(1, buffer // _CHUNKS_IN_MEMORY)
+    return buffer, chunk, min(max(chunk // _PIECES_IN_CHUNK, 256), _MAX_PIECE_BYTES)
 
 
 def run_in_order(tasks: Iterable[Callable[[], T]]) -> Generator[T, None, None]:

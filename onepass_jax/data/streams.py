@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import functools
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -15,6 +14,7 @@ from onepass_jax.data.blocks import Role
 from onepass_jax.data.frames import Frame, is_frame
 from onepass_jax.data.passes import Passes
 from onepass_jax.data.pieces import DataFile
+from onepass_jax.data.pipeline import DEFAULT_MEMORY, sizes
 from onepass_jax.data.readers.listing import Paths
 from onepass_jax.data.readers.reader import Decimal, Format, Missing, Options
 from onepass_jax.data.schema import Scale, Schema
@@ -107,12 +107,11 @@ class Stream:
         format: Format | None = None,
         index_base: int | None = None,
         labelled: bool = True,
-        memory: float = 256,
+        memory: float = DEFAULT_MEMORY,
         reference: Mapping[str, str] | None = None,
         decimal: Decimal | None = None,
     ) -> None:
-        if not 0 < memory < math.inf:
-            raise InputError(f"memory must be a positive number of MiB, but is {memory!r}.")
+        sizes(memory)  # which refuses a bad one
         ignore, categorical = (
             [x] if isinstance(x, str | int) else x for x in (ignore, categorical)
         )

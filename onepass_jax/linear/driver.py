@@ -13,11 +13,12 @@ from onepass_jax.core.errors import InputError, check_count
 from onepass_jax.core.files import PathLike
 from onepass_jax.core.losses import Huber, Proportion
 from onepass_jax.core.numbers import check_number
+from onepass_jax.data.pipeline import DEFAULT_MEMORY
 from onepass_jax.data.readers.reader import Missing
 from onepass_jax.data.schema import Schema
 from onepass_jax.data.streams import Dataset, frame_of
 from onepass_jax.linear.common.learner import Outcome
-from onepass_jax.linear.inputs import files, frames, labels, series
+from onepass_jax.linear.inputs import buffering, files, frames, labels, series
 from onepass_jax.linear.inputs.arrays import Chunk, check_width
 from onepass_jax.linear.inputs.side import Side
 from onepass_jax.linear.inputs.sources import Data, Source
@@ -25,7 +26,7 @@ from onepass_jax.linear.methods import learner_class
 from onepass_jax.linear.model import LinearModel
 from onepass_jax.linear.settings import MethodName, Settings, SolverName, listed_l2
 from onepass_jax.linear.training import noise
-from onepass_jax.linear.training.checkpoints import Checkpoint
+from onepass_jax.linear.training.checkpoints import Checkpoint, allows_buffer
 from onepass_jax.linear.training.epochs import Recorder
 from onepass_jax.linear.training.trainer import Trainer
 
@@ -53,6 +54,7 @@ def fit(
     categorical: Sequence[str | int] | None = None,
     ignore: Sequence[str | int] | None = None,
     missing: Missing | None = None,
+    memory: float | None = None,
     test: Data | None = None,
     track_cost: bool = False,
     intervals: Literal["plug-in"] | None = None,
@@ -84,7 +86,7 @@ def fit(
         method: "auto" needs no tuning, and comes near the optimum in one pass. "sgd" and "asgd"
             are plain and averaged SGD, "newton" is online Newton, and "batch" finds the optimum.
         epochs: The number of passes. "batch" takes as many as it needs.
-        shuffle: Whether each pass visits the rows (of each chunk) in a new random order.
+        shuffle: Whether each pass visits the rows in a new random order.
         seed: The seed of those orders.
         engine: "numba" runs CPU kernels, and "jax" the same rules on JAX's default device. "auto"
             takes the kernels, as a sequential pass is faster there.
@@ -106,6 +108,7 @@ def fit(
         ignore: Its columns to leave out.
         missing: For its rows with a missing cell: "drop" (the default), "impute", "category" or
             "error". See `op.data.Stream`.
+        memory: The MiB of a file's or an iterable's rows to hold for shuffling. By default 256.
         test: A chunk or a file, whose loss and error are added to the history after each epoch.
         track_cost: Add the training cost to the history too, which takes a pass of its own.
         intervals: "plug-in" gathers H and G in the same pass, at O(d²) a row, for the model's
@@ -186,13 +189,18 @@ def fit(
     side = Side(sample_weight, offset, groups).by_name(frame_of(X), holds_target=y is None)
     is_loss_assumed = loss is None and classes is None
     if files.holds_targets(X, y, target):
-        stream = files.as_stream(X, y, side, **options)
+        stream = files.as_stream(X, y, side, memory, **options)
         stream, settings.loss = files.surveyed(stream, settings.loss, classes)
         if is_loss_assumed:
             files.refuse_quantity(stream)
         source = files.training_source(stream, settings, classes)
     else:
         source = frames.source(series.without(X, y), y, side, None, options=options)
+    buffers = buffering.needs_buffer(source, settings) and not holds_rows
+    if buffers := buffers and allows_buffer(checkpoint):
+        source = buffering.buffered(
+            source, settings.seed, DEFAULT_MEMORY if memory is None else memory
+        )
     if not source.repeatable and not holds_rows and (epochs > 1 or track_cost):
         raise InputError(
             "An iterator or a long pipe can be read only once, but epochs or track_cost asks for "
@@ -204,7 +212,7 @@ def fit(
     if first is None:
         raise InputError("There are no rows to learn from. Check X.")
     if is_loss_assumed:
-        labels.refuse_quantity(first.y, "y")
+        labels.refuse_quantity(first.known_targets, "y")
     _settle(settings, first, has_classes=classes is not None or source.classes is not None)
     classes = (
         labels.find_classes(settings.loss, first, classes)
@@ -222,7 +230,7 @@ def fit(
     saver, history = None, []
     trainer.watch(schema.feature_names, first.X.shape[1])
     if checkpoint is not None:
-        measures = {"test": test is not None, "track_cost": bool(track_cost)}
+        measures = {"test": test is not None, "track_cost": bool(track_cost), "buffered": buffers}
         saver = Checkpoint(checkpoint, seconds, trainer, epochs, **measures)
         trainer, history = saver.trainer, saver.history
     trainer.epochs = epochs
@@ -257,7 +265,7 @@ def _settle(settings: Settings, first: Chunk, *, has_classes: bool) -> None:
     """Complete the settings with what only the first chunk can tell."""
     settings.has_offset = first.offset is not None
     if not has_classes:
-        settings.loss = labels.loss_to_fit(settings.loss, first.y)
+        settings.loss = labels.loss_to_fit(settings.loss, first.known_targets)
     if settings.loss == Huber.name and settings.huber_delta is None:
         settings.huber_delta = noise.huber_delta(first, settings)
     if settings.loss == Proportion.name and settings.frequency_weights and settings.intervals:
@@ -278,7 +286,7 @@ def _run(
     """Make the passes that are left. `chunks` are those of the first."""
     for number in range(epochs):
         if number:
-            chunks = source.to_learn(trainer.turn)
+            chunks = source.to_learn(min(number, trainer.turn))  # a resumed fit is further on
         if saver is None or not saver.has_begun(number):
             trainer.begin_pass(repeat=number > 0)
         if saver is not None:

@@ -9,7 +9,7 @@ from onepass_jax.core.errors import InputError
 from onepass_jax.linear.common import products
 from onepass_jax.linear.common.rows import Rows
 from onepass_jax.linear.inputs import labels
-from onepass_jax.linear.inputs.arrays import Chunk, check_finite
+from onepass_jax.linear.inputs.arrays import Chunk, RowNumbers, check_finite
 from onepass_jax.linear.settings import Settings
 
 _EXACT_SCORES = 2**18  # distinct ones, past which neighbours are merged; they take 6 MiB
@@ -102,7 +102,7 @@ class _Errors:
         return float(1 - errors / spread) if spread > 0 else None
 
 
-def checked_scores(rows: Rows, theta: np.ndarray, first_row: int = 0) -> np.ndarray:
+def checked_scores(rows: Rows, theta: np.ndarray, first_row: RowNumbers = 0) -> np.ndarray:
     z = products.scores(rows, theta)
     if not np.isfinite(z).all():
         check_finite(rows.X, first_row)

@@ -21,7 +21,7 @@ from onepass_jax.linear.common.losses import softmax
 from onepass_jax.linear.common.rows import Rows, padded
 from onepass_jax.linear.common.serialiser import Stored
 from onepass_jax.linear.evaluation import Evaluation
-from onepass_jax.linear.inputs import files, frames, labels
+from onepass_jax.linear.inputs import buffering, files, frames, labels
 from onepass_jax.linear.inputs.arrays import as_matrix, as_offset, check_width
 from onepass_jax.linear.inputs.series import check_indexes
 from onepass_jax.linear.inputs.side import Side
@@ -370,6 +370,8 @@ class LinearModel:
         was_read = source.schema is not None and not isinstance(X, Dataset)
         if not was_read:  # the schema has a frame's new columns
             source = source.of_width(max(self.coef.shape[-1], schema.features))
+        if buffering.needs_buffer(source, self._settings):
+            source = buffering.buffered(source, self._settings.seed)
         trainer = Trainer.restore(self._settings, self.classes, self._state)
         trainer.begin_pass(repeat=False)
         restarts = trainer.learner is None  # the rows so far are few, and wait to be learned anew

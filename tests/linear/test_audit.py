@@ -42,7 +42,7 @@ def test_rows_that_drift_end_within_a_quarter_of_a_standard_error():
     season = np.sin(month)
     y = drawn(X @ [1, 0.3, -0.5] + 0.15 * season * (1 + X[:, 0] + X[:, 1]) - 1, "log", rng)
     best = op.fit(X, y, l2=0, method="batch", intervals="plug-in")
-    model = op.fit(((X[month == m], y[month == m]) for m in range(12)), l2=0)
+    model = op.fit(((X[month == m], y[month == m]) for m in range(12)), l2=0, memory=0.5)
     errors = np.r_[model.coef - best.coef, model.intercept - best.intercept]
     assert abs(errors / best.stderr).max() < 0.25
 

@@ -210,7 +210,7 @@ def test_memory_does_not_grow_with_the_rows(make):
     y, peaks = targets(X), []
     for chunks in (1, 6, 60):  # the first may compile
         tracemalloc.start()
-        op.fit(((X, y) for _ in range(chunks)), l2=1e-3)
+        op.fit(((X, y) for _ in range(chunks)), l2=1e-3, shuffle=False)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[2] < peaks[1] + 54 * 5000  # under a byte a row

@@ -65,8 +65,9 @@ def limping(monkeypatch, tmp_path):
 def test_resuming_after_any_chunk_gives_the_uninterrupted_model(sample, limping, options, features):
     X, y = sample(rows=6000, features=features)
     chunks = chunks_of(X if features < 10 else scipy.sparse.csr_array(X), y)
-    expected = op.fit(chunks, epochs=3, **options)
-    resumed, learned = limping(chunks, epochs=3, **options)
+    options = options | {"epochs": 3, "memory": 0.4 if features < 10 else 0.25}
+    expected = op.fit(chunks, **options)
+    resumed, learned = limping(chunks, **options)
     assert_same(resumed, expected)
     assert max(map(learned.count, learned)) == 2  # only the interrupted chunk is learned again
 
@@ -126,7 +127,10 @@ def test_format_version_1_still_resumes(tmp_path):
     chunks = chunks_of(np.c_[row % 7, row % 5 / 4], row % 3 > 0, length=1200)
     saved = shutil.copy(Path(__file__).with_name("checkpoint_v1.npz"), tmp_path)  # of one chunk
     resumed = op.fit(chunks, method="asgd", checkpoint=saved)
-    np.testing.assert_allclose(resumed.coef, op.fit(chunks, method="asgd").coef, rtol=1e-6)
+    np.testing.assert_allclose(
+        resumed.coef, [0.009830504437318617, -0.08927523776433156], rtol=1e-6
+    )
+    assert_same(op.fit(chunks, method="asgd", checkpoint=saved), resumed)  # saved anew
 
 
 SCRIPT = """

@@ -83,7 +83,7 @@ def test_a_stream_that_grows_wide_is_still_judged():
     X, y = rows("log", 6000, width=5)
     rare = scipy.sparse.random_array((3000, 2000), density=0.002, rng=0)
     late = scipy.sparse.hstack([scipy.sparse.csr_array(X[3000:]), rare], format="csr")
-    model = op.fit([(X[:3000], y[:3000]), (late, y[3000:])], l2=[1e-3, 10])
+    model = op.fit([(X[:3000], y[:3000]), (late, y[3000:])], l2=[1e-3, 10], shuffle=False)
     assert model.l2 == 1e-3
     assert [each.model.coef.shape for each in model.candidates] == [(2005,)] * 2
 

@@ -17,6 +17,7 @@ from onepass_jax.groups import encode_groups
 from onepass_jax.linear.inputs.series import check_indexes
 
 Features: TypeAlias = Any  # as users give them: a frame, a sparse matrix, or what NumPy takes
+RowNumbers: TypeAlias = int | np.ndarray  # of a chunk's first row, or of each if they were mixed
 
 _LARGEST_WEIGHT = np.float64(1e200)  # which leaves a factor of 10¹⁰⁰ for rows and losses
 
@@ -27,10 +28,19 @@ class Chunk(NamedTuple):
     X: Matrix
     y: np.ndarray
     weights: np.ndarray | None = None
-    first_row: int = 0  # its place in a stream, for messages
+    first_row: RowNumbers = 0  # its place in a stream, for messages
     feature_names: list[str] | None = None
     offset: np.ndarray | None = None  # a known part of each row's score
     groups: np.ndarray | None = None  # an int64 id for each row, the same in every chunk
+    buffered_targets: np.ndarray | None = None  # the distinct ones of the buffer that it came from
+
+    @property
+    def known_targets(self) -> np.ndarray:
+        return self.y if self.buffered_targets is None else self.buffered_targets
+
+
+def _row_number(first_row: RowNumbers, row: int) -> int:
+    return first_row[row] if isinstance(first_row, np.ndarray) else first_row + row
 
 
 def _check_compressed(X: scipy.sparse.sparray) -> None:
@@ -165,11 +175,14 @@ def as_column(name: str, values: ArrayLike, rows: int | None = None) -> np.ndarr
     return column
 
 
-def refuse_rows(bad: np.ndarray, name: str, values: np.ndarray, first_row: int, why: str) -> None:
+def refuse_rows(
+    bad: np.ndarray, name: str, values: np.ndarray, first_row: RowNumbers, why: str
+) -> None:
     """Raise for the first row that is `bad`, if any."""
     if bad.any():
         row = int(np.argmax(bad))
-        raise InputError(f"{name} is {values[row].item()!r} in row {first_row + row}, but {why}")
+        number = _row_number(first_row, row)
+        raise InputError(f"{name} is {values[row].item()!r} in row {number}, but {why}")
 
 
 def _for_each_row(name: str, values: ArrayLike, rows: int) -> ArrayLike:
@@ -240,7 +253,7 @@ def as_chunk(
     return Chunk(X, y, weights, first_row, names, offset, ids)
 
 
-def check_finite(X: Features, first_row: int = 0) -> None:
+def check_finite(X: Features, first_row: RowNumbers = 0) -> None:
     """Raise for the first NaN or infinity in X. Fits call it only once a score has gone wrong."""
     sparse = scipy.sparse.issparse(X)
     values = X.data[: X.indptr[-1], None] if sparse else X
@@ -252,8 +265,9 @@ def check_finite(X: Features, first_row: int = 0) -> None:
             value = values[row, column]
             if sparse:
                 row, column = np.searchsorted(X.indptr, row, "right") - 1, X.indices[row]
+            number = _row_number(first_row, int(row))
             raise InputError(
-                f"X has {'NaN' if np.isnan(value) else value} in row {first_row + row}, column "
+                f"X has {'NaN' if np.isnan(value) else value} in row {number}, column "
                 f"{column}, counting from 0. Drop that row or fill the value in."
             ) from None
 

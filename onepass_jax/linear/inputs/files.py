@@ -34,13 +34,16 @@ def holds_targets(X: Data, y: ArrayLike | None, target: str | int | None) -> boo
     return is_file(X) or (is_frame(X) and y is None and target is not None)
 
 
-def as_stream(X: Data, y: ArrayLike | None, side: Side, **options: Any) -> Stream:
-    """`options` are those of `Stream`, for a bare path or a frame."""
+def as_stream(
+    X: Data, y: ArrayLike | None, side: Side, memory: float | None = None, **options: Any
+) -> Stream:
+    """`memory` and `options` are those of `Stream`, for a bare path or a frame."""
     if y is not None:
         raise InputError(
             "A file holds its own targets. Leave out y, and name a table's target column with "
             "target=."
         )
+    options |= {} if memory is None else {"memory": memory}
     if not isinstance(X, Stream):
         X = Stream(X, **options | ({"memory": frames.WHOLE} if is_frame(X) else {}))
     elif options:

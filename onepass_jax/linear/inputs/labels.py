@@ -63,7 +63,7 @@ def find_classes(loss: str, first: Chunk, given: ArrayLike | None = None) -> np.
         if given is not None:
             raise InputError(f'loss="{loss}" predicts numbers. Leave classes out, or use "log".')
         return None
-    classes = _distinct(first.y if given is None else as_column("classes", given))
+    classes = _distinct(first.known_targets if given is None else as_column("classes", given))
     fractional = classes.dtype.kind == "f" and len(classes) > 2 and (classes % 1 != 0).any()
     if len(classes) > MAX_CLASSES or (fractional and given is None):
         raise InputError(

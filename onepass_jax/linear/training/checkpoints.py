@@ -21,6 +21,7 @@ _KIND, _VERSION = "fit checkpoint", 2  # it has state that a reader of version 1
 _TILE_BYTES = 2**20
 # For the settings that are newer than a checkpoint.
 _DEFAULTS = {field.name: field.default for field in dataclasses.fields(Settings)}
+_DEFAULTS["buffered"] = False
 _REMEDY = "Run the fit as it was first run, or give it another checkpoint file."
 
 
@@ -102,6 +103,14 @@ class Checkpoint:
                 f"{self._path} is in epoch {len(self._digests)}, and this fit has only "
                 f"{self._epochs}. {_REMEDY}"
             )
+
+
+def allows_buffer(path: PathLike | None) -> bool:
+    """False for a checkpoint that learned from an iterable's own chunks, and so must go on so."""
+    if path is None or not Path(path).exists():
+        return True
+    metadata = load_archive(path, kind=_KIND, newest_version=_VERSION).metadata
+    return bool(metadata.get("settings", {}).get("buffered"))
 
 
 def _checksum(chunk: Chunk, before: int) -> int:
