@@ -14,6 +14,7 @@ from onepass_jax.crf.inputs.sentences import Labels, Sentences
 from onepass_jax.linear import fit
 from onepass_jax.linear.inputs import frames
 from onepass_jax.linear.inputs.arrays import Features
+from onepass_jax.linear.inputs.labels import check_classes
 from onepass_jax.linear.settings import MethodName
 
 try:
@@ -171,6 +172,7 @@ class OnePassClassifier(ClassifierMixin, _OnePass):
         offset: ArrayLike | None = None,
     ) -> Self:
         """Make one pass over more rows. Name the `classes` if the first call lacks some."""
+        check_classes(classes)
         named_again = classes is not None and hasattr(self, "model_")
         if named_again and not np.array_equal(
             np.unique(np.asarray(classes)), np.asarray(self.classes_)

@@ -1,7 +1,11 @@
 """The errors and warnings that the library raises on purpose, and checks of common arguments."""
 
+import itertools
 import numbers
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from typing import TypeVar
+
+T = TypeVar("T")
 
 
 class InputError(ValueError):
@@ -47,6 +51,14 @@ def check_count(name: str, value: object, *, minimum: int = 1) -> int:
         if number.is_integer() and number >= minimum:
             return int(value) if isinstance(value, numbers.Integral) else int(number)
     raise InputError(f"{name} must be a whole number of at least {minimum}, but is {value!r}.")
+
+
+def check_length(name: str, values: Iterable[T], most: int, remedy: str) -> list[T]:
+    """Return `values` as a list. A longer one than `most` is refused without being read whole."""
+    listed = list(itertools.islice(values, most + 1))
+    if len(listed) > most:
+        raise InputError(f"{name} has more than {most:,} values, which is too many. {remedy}")
+    return listed
 
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> str:

@@ -168,6 +168,7 @@ def fit(
         l2_values=values if len(values) > 1 else None,
     )
     holds_rows, epochs = learner_class(settings).holds_rows, check_count("epochs", epochs)
+    labels.check_classes(classes)
     seconds = check_number("checkpoint_seconds", checkpoint_seconds, at_least=0)
     if checkpoint is not None and holds_rows:
         raise InputError('A fit with method="batch" holds all rows. Leave checkpoint out.')

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import ArrayLike
 
-from onepass_jax.core.errors import InputError
+from onepass_jax.core.errors import InputError, check_length
 from onepass_jax.core.losses import LOSSES
 from onepass_jax.linear.common.losses import Loss
 from onepass_jax.linear.common.rows import Rows
@@ -55,6 +55,12 @@ def refuse_quantity(y: np.ndarray, name: str) -> None:
             'give loss="squared" or "poisson" (--loss squared, in a command); if they are classes '
             'or shares, give loss="log".'
         )
+
+
+def check_classes(given: ArrayLike | None) -> None:
+    """Refuse a range of too many classes before it is made into an array."""
+    if isinstance(given, range):
+        check_length("classes", given, MAX_CLASSES, "Name only the labels that y has.")
 
 
 def find_classes(loss: str, first: Chunk, given: ArrayLike | None = None) -> np.ndarray | None:
