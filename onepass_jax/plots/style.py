@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from onepass_jax.core.files import PathLike, atomic_write
+from onepass_jax.core.tables import printable
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart. Markers repeat the message.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#666666")
@@ -28,8 +29,9 @@ def axes_or_new(ax: Axes | None) -> Axes:
 
 
 def literal(text: str) -> str:
-    """Users' names are not formulas."""
-    return text.replace("$", r"\$")
+    """A user's name as plain text: no formula, and no character that an SVG file forbids."""
+    lines = "\n".join(map(printable, text.split("\n")))
+    return lines.translate({ord("$"): r"\$", 0xFFFE: r"\ufffe", 0xFFFF: r"\uffff"})
 
 
 def panels(count: int) -> tuple[Figure, Sequence[Axes]]:
