@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 import numbers
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal
@@ -11,7 +12,7 @@ import optax
 from numpy.typing import ArrayLike
 
 from onepass_jax import theory
-from onepass_jax.core.errors import InputError
+from onepass_jax.core.errors import InputError, check_length
 from onepass_jax.problems import Problem
 from onepass_jax.transforms import optimizers
 from onepass_jax.transforms.arguments import check_range, require_transform
@@ -19,6 +20,9 @@ from onepass_jax.transforms.arguments import check_range, require_transform
 Claim = Literal["efficient"] | ArrayLike | theory.SgdLimit | None
 Limit = Claim | Callable[[Problem], Claim]
 ExactCurve = Callable[[Problem, np.ndarray, int], theory.Curve | None]
+
+_MOST_SETTINGS = 10_000
+_FEWER_SETTINGS = "Sweep a coarser grid, or search with op.tune."
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -149,7 +153,8 @@ def sweep(
             takes traced numbers, all settings share one compilation; if not, each has its own.
             To sweep only `batch_size`, a transform, a `Method` or a standard name will do.
         **values: The values of each hyperparameter. `batch_size` sets the method's batches. A
-            factory with an argument of that name gets it, and passes it on to its `Method`.
+            factory with an argument of that name gets it too, and may return a `Method` with
+            another. There may be up to 10,000 combinations.
 
     Examples:
         >>> import jax, onepass_jax as op
@@ -165,13 +170,18 @@ def sweep(
             f"sweep(op.asgd, learning_rate=[0.1]), but got a {type(factory).__name__}."
         )
     grid = {name: _numbers(name, column) for name, column in values.items()}
+    if (count := math.prod(map(len, grid.values()))) > _MOST_SETTINGS:
+        raise InputError(
+            f"A sweep has at most {_MOST_SETTINGS:,} settings, not {count:,}. {_FEWER_SETTINGS}"
+        )
     combinations = itertools.product(*grid.values())
     return Sweep(factory, tuple(dict(zip(grid, row, strict=True)) for row in combinations))
 
 
 def _numbers(name: str, column: Any) -> list[float]:
+    given = column if isinstance(column, Iterable) else [column]
     # Through one array, so that [0, 0.5] is all floats and compiles once.
-    array = np.asarray(list(column) if isinstance(column, Iterable) else [column])
+    array = np.asarray(check_length(f"The sweep's {name}", given, _MOST_SETTINGS, _FEWER_SETTINGS))
     found = array.tolist()
     is_numeric = array.ndim == 1 and all(isinstance(x, numbers.Real) for x in found)
     if not (found and is_numeric and np.isfinite(array).all() and len(set(found)) == len(found)):

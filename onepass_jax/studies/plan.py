@@ -3,14 +3,13 @@
 import dataclasses
 import inspect
 import math
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from onepass_jax import theory
-from onepass_jax.core.errors import InputError, OnePassWarning, check_choice, check_count
+from onepass_jax.core.errors import InputError, check_choice, check_count, check_length
 from onepass_jax.core.matrices import symmetric_matrix
 from onepass_jax.core.memory import require_memory
 from onepass_jax.core.numbers import check_range
@@ -23,6 +22,7 @@ from onepass_jax.studies.reference import Reference, trace
 
 _GRID = (1, 1.5, 2, 2.5, 3, 4, 5, 7.5)
 _MOST_STEPS = 2**31 - 1  # optax counts in int32
+_MOST_RECORDS = 10**6
 _FIRST_ORDER = ("sgd", "asgd")  # the standard methods that need nothing d × d
 
 
@@ -44,6 +44,8 @@ class Plan:
     knows_shape: bool  # whether the limit was given as a matrix, and not just its trace
     exact: ExactCurve | None
     transient: bool
+    is_standard: bool
+    pinned: Build | None = None  # `build` as the engine runs it, once `running.pinned` has set it
 
     def untraced(self) -> "Plan":
         """With its settings built in, so that it is compiled by itself."""
@@ -68,7 +70,9 @@ class Horizon(NamedTuple):
         examples = None if examples is None else check_count("examples", examples)
         if record is None:
             return cls(steps, examples, None)
-        listed = np.ravel(list(record)).tolist() if np.iterable(record) else []
+        remedy = "Record less often, as with range(1000, steps + 1, 1000)."
+        given = check_length("record", record, _MOST_RECORDS, remedy) if np.iterable(record) else []
+        listed = np.ravel(given).tolist()
         if not listed:
             raise InputError(f"record must list steps, such as [10, 100], but is {record!r}.")
         chosen = tuple(sorted({check_count("Each step in record", step) for step in listed}))
@@ -173,6 +177,7 @@ def _plan(problem: Problem, reference: Reference | None, entry: _Entry, asked: H
         knows_shape=knows_shape,
         exact=exact,
         transient=horizon < onset,
+        is_standard=isinstance(entry.given, str),
     )
 
 
@@ -262,22 +267,13 @@ def _swept(name: str, sweep: Sweep, batch_size: int) -> Iterator[_Entry]:
     if len(set(labels)) < len(labels):
         labels = [",".join(f"{k}={v!r}" for k, v in each.items()) for each in sweep.settings]
     sets_batch = "batch_size" in sweep.settings[0] and not _takes_batch_size(sweep.factory)
-    is_ignored = False
     for label, each in zip(labels, sweep.settings, strict=True):
         settings = {k: v for k, v in each.items() if not (sets_batch and k == "batch_size")}
         made = as_method(sweep.factory(**settings)) if callable(sweep.factory) else sweep.factory
         entry = _entry(f"{name}[{label}]", made, batch_size)._replace(hyperparameters=each)
-        if sets_batch:
+        if sets_batch or ("batch_size" in each and made.batch_size is None):
             entry = entry._replace(batch_size=check_count("batch_size", each["batch_size"]))
-        elif "batch_size" in each:
-            is_ignored |= made.batch_size is None
         yield entry._replace(build=sweep.factory, settings=settings) if settings else entry
-    if is_ignored:
-        message = (
-            f"The factory of {name} takes batch_size, so the study leaves that to it, and draws "
-            f"batches of {batch_size:,}. To set them, return op.Method(tx, batch_size=batch_size)."
-        )
-        warnings.warn(message, OnePassWarning, stacklevel=5)
 
 
 def _takes_batch_size(factory: Any) -> bool:

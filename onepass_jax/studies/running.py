@@ -18,6 +18,7 @@ from onepass_jax.studies.engine.lanes import BatchLane, Lane, Tile, TransformLan
 from onepass_jax.studies.engine.measuring.recording import Recording
 from onepass_jax.studies.engine.measuring.statistics import Tally
 from onepass_jax.studies.engine.one_run import Objective
+from onepass_jax.studies.engine.pinning import PinnedBuild, pin_method
 from onepass_jax.studies.engine.scheduler import Engine
 from onepass_jax.studies.fused.lane import fuse
 from onepass_jax.studies.plan import Plan
@@ -103,24 +104,37 @@ def identity(plan: Plan) -> Hashable:
     return plan.build, settings, plan.batch_size, plan.first_step, plan.record_steps
 
 
-def traceable(plan: Plan, problem: Problem, key: jax.Array, level: float) -> Plan:
-    """A sweep's plan as it is, if its factory takes traced numbers. Else it compiles by itself."""
-    if not plan.settings:
-        return plan
-    lane = _lane(plan, problem, level)
-    assert isinstance(lane, TransformLane)
-    try:
-        lane.trace(Tile(Draws.of(problem, key, plan.batch_size), Objective.of(problem), None))
-    except Exception:  # a factory may raise anything; if the cause is another, it shows again
-        return plan.untraced()
-    return plan
+def pinned(plans: Sequence[Plan], problem: Problem, key: jax.Array) -> list[Plan]:
+    """Trace each of the user's methods anew, so that the engine compiles it again if it changed.
+
+    A sweep is traced once, if its factory takes traced numbers. Else each setting stands alone.
+    """
+    builds: dict[Hashable, PinnedBuild | None] = {}
+
+    def pin(plan: Plan) -> Plan:
+        if plan.build is None or plan.is_standard:
+            return dataclasses.replace(plan, pinned=plan.build)
+        use = plan.build, plan.batch_size, *((k, type(v)) for k, v in plan.settings.items())
+        if use not in builds:
+            batch = Draws.of(problem, key, plan.batch_size).batch_shapes()
+            try:
+                builds[use] = pin_method(plan.build, plan.settings, Objective.of(problem), batch)
+            except Exception:  # a factory may raise anything; another cause shows again below
+                if not plan.settings:
+                    raise
+                builds[use] = None
+        if (build := builds[use]) is None:
+            return pin(plan.untraced())
+        return dataclasses.replace(plan, pinned=build)
+
+    return [pin(plan) for plan in plans]
 
 
 def _lane(plan: Plan, problem: Problem, level: float) -> Lane:
     # The truth is not the sharpened one, so that the runs do not depend on the horizon.
-    if plan.build is None:
+    if plan.pinned is None:
         return BatchLane(problem, problem.truth(), plan.record_steps)
     truth = problem.truth() if plan.first_step and problem.first_guess is None else None
     return TransformLane(
-        problem, truth, plan.record_steps, plan.first_step, plan.build, plan.settings, level
+        problem, truth, plan.record_steps, plan.first_step, plan.pinned, plan.settings, level
     )

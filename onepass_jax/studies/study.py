@@ -28,11 +28,11 @@ from onepass_jax.studies.engine.scheduler import covariances_fit
 from onepass_jax.studies.plan import Horizon, Plan, left_out, make_plans
 from onepass_jax.studies.predictions import predict
 from onepass_jax.studies.reference import Reference, diagonal_of, trace
-from onepass_jax.studies.results.judging import judged, judged_without_optimum
+from onepass_jax.studies.results.judging import ROUNDING_REMEDY, judged, judged_without_optimum
 from onepass_jax.studies.results.provenance import provenance
 from onepass_jax.studies.results.records import MethodResult, as_asked, method_result
 from onepass_jax.studies.results.result import StudyResult
-from onepass_jax.studies.running import Job, identity, traceable
+from onepass_jax.studies.running import Job, identity, pinned
 from onepass_jax.studies.verdict import gaussian_spread, runs_needed
 from onepass_jax.transforms.arguments import check_range
 
@@ -125,8 +125,7 @@ def study(
     # Planning may make H, so guess first whether the covariances fit, and then count the records.
     in_full = _has_covariances(problem, covariances, horizon.typical_records)
     reference = Reference.of(problem, in_full)
-    plans = make_plans(problem, reference, methods, horizon, batch_size)
-    plans = [traceable(plan, problem, key, level) for plan in plans]
+    plans = pinned(make_plans(problem, reference, methods, horizon, batch_size), problem, key)
     distinct = {identity(plan): plan for plan in plans}
     records = sum(len(plan.record_steps) for plan in distinct.values())
     in_full = in_full and _has_covariances(problem, covariances, records)
@@ -207,6 +206,8 @@ def _doubts(plan: Plan, result: MethodResult) -> Iterator[str]:
     if result.diverged:
         yield _divergence_message(plan, result)
         return
+    if result.reason.endswith(ROUNDING_REMEDY):
+        yield f"For {result.name}, {result.reason}."
     for name, metric in result.metrics.items():
         if (spoilt := np.flatnonzero(metric.nonfinite > result.nonfinite)).size:
             yield (

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
+from onepass_jax.core import tracing
 from onepass_jax.core.errors import InputError, check_count
 from onepass_jax.core.matrices import positive_definite
 from onepass_jax.core.memory import require_memory
@@ -101,7 +102,7 @@ def sgd_curve(
     noise_scale = 1 / check_count("batch_size", batch_size)
 
     square = error**2 if h.ndim == 1 else np.outer(error, error)
-    schedule = as_partial(learning_rate) if callable(learning_rate) else np.float64(learning_rate)
+    schedule = _pinned(learning_rate) if callable(learning_rate) else np.float64(learning_rate)
     moments = _Moments(error, error, square, square, square)
     found = np.empty((3, len(wanted)))
     at_once = int(np.clip(_NUMBERS_AT_ONCE // square.size, 1, _STEPS_AT_ONCE))
@@ -156,6 +157,17 @@ def _in_eigenbasis(
     if np.abs(b - np.diag(np.diag(b))).max() <= 1e-12 * np.abs(b).max():
         return spectrum, np.diag(g), np.diag(b), error
     return np.diag(spectrum), g, b, error
+
+
+def _pinned(schedule: Callable[..., Any]) -> jax.tree_util.Partial:
+    """The schedule as it is now, so that no program from before an edit of it is reused."""
+    arrays, structure = jax.tree.flatten(as_partial(schedule))
+
+    def gain(arrays: list[Any], count: jax.Array) -> jax.Array:
+        return jax.tree.unflatten(structure, arrays)(count)
+
+    traced = tracing.trace(gain, arrays, np.zeros((), int))
+    return jax.tree_util.Partial(tracing.pin(gain, traced, "schedule"), arrays)
 
 
 def _gains(schedule: Any, counts: jax.Array) -> jax.Array:

@@ -9,14 +9,21 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax.flatten_util import ravel_pytree
 
 from onepass_jax import batch
+from onepass_jax.core.arrays import PyTree
+from onepass_jax.core.compiling import jitted
 from onepass_jax.core.errors import InputError
 from onepass_jax.problems import Problem
 from onepass_jax.problems.optimum import Cost, minimise
 from onepass_jax.problems.population import flatten
 from onepass_jax.studies.engine import one_run
+from onepass_jax.studies.engine.draws import Draws
+from onepass_jax.studies.engine.pinning import PinnedBuild, pin_method
+from onepass_jax.studies.engine.stepping import FixedMethod
+from onepass_jax.studies.method import Method
 from onepass_jax.theory.precision import call_in_float64
 from onepass_jax.transforms import read_out
 
@@ -35,7 +42,8 @@ class Sample(NamedTuple):
 
     @classmethod
     def draw(cls, problem: Problem, key: jax.Array, size: int) -> "Sample":
-        return cls(problem, jax.tree.map(np.asarray, _draw(problem.sample_block, key, size)), size)
+        rows = jitted(_draw, "size")(problem.sample_block, key, size)
+        return cls(problem, jax.tree.map(np.asarray, rows), size)
 
     def first(self, size: int) -> "Sample":
         return Sample(self.problem, jax.tree.map(lambda leaf: leaf[:size], self.rows), int(size))
@@ -72,7 +80,17 @@ class _Finished(Exception):
     pass
 
 
-def stops(solver: Any, train: Sample, costs: np.ndarray, passes: int, key: jax.Array) -> list[Stop]:
+def pinned_solver(
+    tx: optax.GradientTransformation, problem: Problem, key: jax.Array
+) -> PinnedBuild:
+    """A transform as it is now, for `stops`."""
+    batch = Draws.of(problem, key, 1).batch_shapes()
+    return pin_method(FixedMethod.of(Method(tx)), {}, _objective(problem), batch)
+
+
+def stops(
+    solver: str | PinnedBuild, train: Sample, costs: np.ndarray, passes: int, key: jax.Array
+) -> list[Stop]:
     """The first iterate at or under each cost; or the last of all, with infinite `gradients`."""
     start = flatten(train.problem.init)
     found = [Stop(start, math.inf)] * len(costs)
@@ -106,25 +124,36 @@ def _run_batch_solver(
     solve(train.value_and_grad, start, max_iterations=passes, tolerance=0, callback=report)
 
 
-def _run_transform(tx: Any, train: Sample, key: jax.Array, visit: Visit) -> None:
+def _run_transform(build: PinnedBuild, train: Sample, key: jax.Array, visit: Visit) -> None:
     params, rows = jax.tree.map(jnp.asarray, (train.problem.init, train.rows))
-    carry, done = read_out.start(tx, params), 0
+    carry, done = read_out.start(build().transform, params), 0
     while True:
         goal = done + max(1, done // 10)
         while done < goal:
             count = min(goal - done, _STEPS_AT_ONCE)
-            carry = _steps(tx, train.problem.loss, carry, rows, key, done % 2**31, count)
+            arguments = build, _objective(train.problem), carry, rows, key, done % 2**31, count
+            carry = jitted(_steps, "build")(*arguments)
             done += count
         flat = flatten(read_out.estimate_of(carry[1], carry[0]))
         visit(flat, train.value(flat), done)
 
 
-@functools.partial(jax.jit, static_argnames="tx")
+def _objective(problem: Problem) -> one_run.Objective:
+    return one_run.Objective(problem.init, problem.loss, curvature=None, l2=None)
+
+
 @jax.default_matmul_precision("highest")
-def _steps(tx: Any, loss: Any, carry: Any, rows: Any, key: jax.Array, done: Any, count: Any) -> Any:
-    size = len(jax.tree.leaves(rows)[0])
+def _steps(
+    build: PinnedBuild,
+    objective: one_run.Objective,
+    carry: PyTree,
+    rows: PyTree,
+    key: jax.Array,
+    done: int,
+    count: int,
+) -> PyTree:
+    tx, size = build().transform, len(jax.tree.leaves(rows)[0])
     order = jax.random.randint(jax.random.fold_in(key, done), (_STEPS_AT_ONCE,), 0, size)
-    objective = one_run.Objective(init=None, loss=loss, curvature=None, l2=None)
 
     def step(index: jax.Array, carry: Any) -> Any:
         one_example = jax.tree.map(lambda leaf: leaf[order[index]][None], rows)
@@ -133,7 +162,6 @@ def _steps(tx: Any, loss: Any, carry: Any, rows: Any, key: jax.Array, done: Any,
     return jax.lax.fori_loop(0, count, step, carry)
 
 
-@functools.partial(jax.jit, static_argnames="size")
 @jax.default_matmul_precision("highest")  # as in a study: a GPU or TPU would keep three digits
 def _draw(sample_block: Any, key: jax.Array, size: int) -> Any:
     return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0), sample_block(key, (size,)))

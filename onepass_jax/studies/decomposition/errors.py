@@ -9,11 +9,12 @@ import numpy as np
 import optax
 from numpy.typing import ArrayLike
 
+from onepass_jax.core.compiling import forget_unused
 from onepass_jax.core.errors import InputError, OnePassWarning, check_choice, check_count
 from onepass_jax.core.progress import progress_bar
 from onepass_jax.problems import Problem
 from onepass_jax.problems.population import flatten, unflatten
-from onepass_jax.studies.decomposition.early_stopping import SOLVERS, Sample, stops
+from onepass_jax.studies.decomposition.early_stopping import SOLVERS, Sample, pinned_solver, stops
 
 
 class Decomposition(NamedTuple):
@@ -117,6 +118,7 @@ def decompose_error(
         raise InputError("Give at least one number of examples and one accuracy, all above 0.")
     runs, max_passes = check_count("runs", runs), check_count("max_passes", max_passes)
     test_examples = check_count("test_examples", test_examples)
+    solve = solver if isinstance(solver, str) else pinned_solver(solver, problem, key)
 
     best = np.empty(runs)
     exact = np.empty((runs, len(sizes)))
@@ -132,10 +134,11 @@ def decompose_error(
                 optimum = train.optimum()
                 exact[run, i] = measure(optimum)
                 costs = train.value(optimum) + targets
-                found = stops(solver, train, costs, max_passes, order_key)
+                found = stops(solve, train, costs, max_passes, order_key)
                 stopped[run, i] = [measure(stop.params) for stop in found]
                 gradients[run, i] = [stop.gradients for stop in found]
             bar.update()
+    forget_unused()
     if missed := np.isinf(gradients).sum():
         warnings.warn(
             f"The solver missed {missed} of {gradients.size} accuracies, where its last iterate "
@@ -170,7 +173,12 @@ def _risk(
 ) -> Callable[[np.ndarray], float]:
     """E, as a function of the flat parameters."""
     if risk is not None:
-        return lambda flat: float(risk(unflatten(flat, problem.init)))
+
+        def given(flat: np.ndarray) -> float:
+            with jax.disable_jit():  # or JAX could answer from a trace made before an edit
+                return float(risk(unflatten(flat, problem.init)))
+
+        return given
     test, optimum = Sample.draw(problem, key, count), flatten(problem.optimum)
     # The true slope at w* is 0. That of the test set is noise, and would drown small errors.
     slope = test.value_and_grad(optimum)[1]

@@ -134,6 +134,13 @@ class Draws(NamedTuple):
             shapes = jitted(go_on, "shape", one_thread=True).eval_shape(*arguments)[0]
         return jax.tree.map(lambda x: np.broadcast_to(np.zeros((), x.dtype), x.shape), shapes)
 
+    def batch_shapes(self) -> PyTree:
+        """The shapes of one run's examples in one step, with the examples first."""
+        return jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct((self.batch_size, *x.shape[:-3]), x.dtype),
+            self.blank_block(),
+        )
+
     def segments(self, stop: int) -> Iterator[Segment]:
         """Steps 0 to `stop` (excluded), drawn again."""
         for first, block in zip(range(0, stop, self.block_steps), self._blocks(), strict=False):

@@ -102,13 +102,6 @@ class TransformLane:
         start = np.zeros((self.problem.size, tile.draws.runs)) if self.first_step else None
         return jitted(stepping.begin, "build").eval_shape(*self._begin_arguments(tile, start))
 
-    def trace(self, tile: Tile) -> None:
-        """Raise whatever compiling the method would, at a small part of the cost."""
-        observe = jitted(stepping.observe, "build", "runs", "level")
-        observe.eval_shape(
-            self.build, self.settings, self.shapes(tile), tile.draws.runs, self.level
-        )
-
     def lower(self, tile: Tile) -> Any:
         method, block = (self.build, self.settings, tile.objective), tile.draws.block(0)
         return jitted(stepping.advance, "build").lower(*method, self.shapes(tile), block, 0, 0)

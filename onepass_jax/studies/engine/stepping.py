@@ -22,8 +22,8 @@ from onepass_jax.studies.engine import one_run
 from onepass_jax.studies.engine.one_run import Objective
 from onepass_jax.studies.method import Method, as_method
 
-# Makes the method from its hyperparameters. It is `jit`'s static argument, so a sweep, or a study
-# that is repeated, compiles once.
+# Makes the method from its hyperparameters. It is `jit`'s static argument, so a sweep compiles
+# once. A user's must be pinned first, as equal ones share their programs.
 Build = Callable[..., Any]
 
 _UNROLLED_STEPS = 4  # in each turn of an accelerator's loop; more would take longer to compile

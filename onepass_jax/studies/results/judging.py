@@ -3,6 +3,8 @@
 import dataclasses
 import math
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from onepass_jax.forecasts import Forecast
@@ -17,6 +19,10 @@ from onepass_jax.studies.verdict import Z_99, Evidence, Verdict, gaussian_spread
 
 _EXACT_SLACK, _APPROXIMATE_SLACK = 0.002, 0.10  # the relative errors of the two kinds of forecast
 _FAR_OUT = 1000  # times a typical squared error
+_FALSE_ALARMS = 0.01  # the most that a stable method risks of being called diverged
+_NO_NOISE = 1e-20  # of the squared size of w* and of the start's error
+_HARMLESS_ROUNDING = 0.05  # as a share of the error
+ROUNDING_REMEDY = "centre the data so that w* is near 0, or use float64 (JAX_ENABLE_X64=1)"
 _MOST_BIAS = 0.05  # the share of the error beyond which a start may not be forgotten yet
 
 
@@ -40,14 +46,27 @@ def judged(
         squares = np.sum((finals - truth.optimum) ** 2, axis=1)
     ceiling = start + trace(claimed)
     result = dataclasses.replace(result, diverged_runs=_diverged(result, squares, ceiling))
-    # An estimated w* is itself off like a run of `optimum_samples` examples; float32 rounds.
+    # An estimated w* is itself off like a run of `optimum_samples` examples.
     offset = trace(v) * (1 + Z_99 * gaussian_spread(v)) if trace(v) else 0
-    floor = offset / truth.optimum_samples + 1e-10 * (start + truth.optimum @ truth.optimum)
+    scale = start + truth.optimum @ truth.optimum
+    has_noise = trace(v) > _NO_NOISE * scale
+    # Rounding keeps a run from w* itself, but must not excuse an error as large as the noise's.
+    unreachable = np.minimum(1e-10 * scale, 0.01 * trace(v) / result.t if has_noise else np.inf)
+    floor = offset / truth.optimum_samples + unreachable
     if found is not None:
         follows = _follows(result, found.forecast, floor, truth)
         result = dataclasses.replace(result, follows_forecast=follows)
         # Heavy tails keep runs short of an exact forecast, which is right all the same.
         found = found if follows or (follows is None and found.forecast.exact) else None
+
+    may_round = has_noise and plan.method is not None and not result.diverged
+    if may_round and (why := _rounding(result, reference, truth, offset / truth.optimum_samples)):
+        return dataclasses.replace(
+            result,
+            verdict=None if plan.rate is None and result.exact is None else "not-yet",
+            reason=why,
+            follows_forecast=False if result.follows_forecast is False else None,
+        )
 
     runs = len(squares)
     if result.diverged:
@@ -78,22 +97,60 @@ def _diverged(result: MethodResult, squares: np.ndarray, ceiling: float) -> np.n
     """A run beyond the ceiling has diverged, unless that is how a stable gain spreads them."""
     quarter = _record_near(result, 1 / 4)
     curves = [each.squared_error for each in (result.exact, result.forecast) if each is not None]
-    expected = (curves or [result.squared_error])[0]
-    is_growing = not expected[-1] <= 2 * expected[quarter] or not np.isfinite(expected[-1])
-    if curves and result.forecast is not None and result.forecast.stable:
-        is_growing = False
-    if is_growing:
+    late = result.errors["squared_error"].values[quarter:]  # of the first runs only
+    late = np.nan_to_num(late, nan=np.inf, posinf=np.inf)
+    if curves:
+        early, last = curves[0][quarter], curves[0][-1]
+    else:  # not the mean, which one large example can double
+        early, last = np.quantile(late[[0, -1]], 0.9, axis=1, method="higher")
+    is_growing = not last <= 2 * early or not np.isfinite(last)
+    if is_growing and not (result.forecast is not None and result.forecast.stable):
         return ~(squares <= ceiling)
     typical = np.median(np.nan_to_num(squares, nan=np.inf))
     is_exact = result.exact is not None or (result.forecast is not None and result.forecast.exact)
     # Near the largest stable gain, an exact curve's own runs have tails that heavy.
-    far = _FAR_OUT * (
-        min(expected[-1], 100 * ceiling) + ceiling if is_exact else min(typical, ceiling)
+    far = _FAR_OUT * (min(last, 100 * ceiling) + ceiling if is_exact else min(typical, ceiling))
+    far = max(ceiling, far)
+
+    # Heavy-tailed noise also throws runs that far, but they come back, and Markov's inequality
+    # bounds how far any goes. Its mean is taken from the runs that end near w*.
+    settled = late[:, late[-1] <= ceiling]
+    mean = settled.mean() if settled.size else 0.0
+    mean = min(max(mean, last if curves else 0.0), 100 * ceiling)
+    stays_out = np.zeros(len(squares), bool)
+    stays_out[: late.shape[1]] = (late > far).all(axis=0) & (late[-1] >= late[0] / 2)
+    return stays_out | ~(squares <= max(far, len(squares) * mean / _FALSE_ALARMS))
+
+
+def _rounding(result: MethodResult, reference: Reference, truth: Truth, slack: float) -> str:
+    """Name the rounding of the parameters, if it can explain an error that is above theory's.
+
+    Each step rounds them to the spacing s of the floats near w*, which adds a variance of s²/12.
+    At worst, a method forgets none of that.
+    """
+    t, curve = float(result.t[-1]), result.exact or result.forecast
+    if curve is not None:
+        expected = curve.squared_error[-1]
+    else:
+        expected = (result.limit or trace(reference.efficient_covariance)) / t**result.rate
+    leaves = jax.tree.leaves(reference.problem.init)
+    kinds = [jnp.finfo(jax.dtypes.canonicalize_dtype(leaf.dtype)) for leaf in leaves]
+    eps = np.repeat([float(kind.eps) for kind in kinds], [leaf.size for leaf in leaves])
+    spacing = np.ldexp(eps, np.frexp(truth.optimum)[1] - 1) * (truth.optimum != 0)
+    most = t / result.batch_size * np.sum(spacing**2) / 12
+    excess = result.squared_error[-1] - expected - slack - Z_99 * result.squared_error_stderr[-1]
+    if not _HARMLESS_ROUNDING * expected < excess <= most:
+        return ""
+    dtype = max(kinds, key=lambda kind: float(kind.eps)).dtype
+    return (
+        f"{dtype} rounding can explain an error {result.squared_error[-1] / expected:.3g} times "
+        f"theory's, as numbers near w* are {spacing.max():.2g} apart: {ROUNDING_REMEDY}"
     )
-    return ~(squares <= max(ceiling, far))
 
 
-def _follows(result: MethodResult, forecast: Forecast, floor: float, truth: Truth) -> bool | None:
+def _follows(
+    result: MethodResult, forecast: Forecast, floor: np.ndarray, truth: Truth
+) -> bool | None:
     relative = _EXACT_SLACK if forecast.exact else _APPROXIMATE_SLACK + forecast.uncertainty
     slack = floor + (relative + Z_99 * truth.limit_stderr) * forecast.squared_error
     first = 0 if forecast.exact else min(TRUSTED_FROM * forecast.batch_size, forecast.t[-1])
@@ -103,7 +160,7 @@ def _follows(result: MethodResult, forecast: Forecast, floor: float, truth: Trut
 
 
 def _of_exact_curve(
-    result: MethodResult, curve: np.ndarray, floor: float, ceiling: float
+    result: MethodResult, curve: np.ndarray, floor: np.ndarray, ceiling: float
 ) -> Verdict:
     mean, stderr, runs = (
         result.squared_error,

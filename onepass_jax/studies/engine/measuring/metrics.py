@@ -11,6 +11,7 @@ from jax.extend import core
 from jax.flatten_util import ravel_pytree
 from numpy.typing import ArrayLike
 
+from onepass_jax.core import tracing
 from onepass_jax.core.arrays import PyTree
 from onepass_jax.core.compiling import jitted
 from onepass_jax.core.errors import InputError
@@ -71,8 +72,10 @@ def _direction_norm(loss: Loss, examples: PyTree, params: PyTree) -> jax.Array:
 
 
 def _gauge(name: str, function: jax.tree_util.Partial, init: PyTree) -> Gauge:
-    def value(function: MetricFunction, params: PyTree) -> jax.Array:
-        found = function(params)
+    arrays, structure = jax.tree.flatten(function)
+
+    def value(arrays: list[Any], params: PyTree) -> jax.Array:
+        found = jax.tree.unflatten(structure, arrays)(params)
         if found is None or isinstance(found, Mapping | str) or jnp.iscomplexobj(found):
             raise InputError(
                 f"The metric {name!r} must return a real number or an array of them, but returned "
@@ -82,7 +85,7 @@ def _gauge(name: str, function: jax.tree_util.Partial, init: PyTree) -> Gauge:
         return jnp.asarray(found)
 
     try:
-        traced, like = jax.make_jaxpr(value, return_shape=True)(function, init)
+        traced = tracing.trace(value, arrays, init)
     except InputError:
         raise
     except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
@@ -95,11 +98,13 @@ def _gauge(name: str, function: jax.tree_util.Partial, init: PyTree) -> Gauge:
             f"The metric {name!r} fails on the problem's init: {error!r}. It is called as "
             "metric(estimate), with one run's estimate, which is shaped like init."
         ) from error
-    if not like.size:
+    if not traced.shapes.size:
         raise InputError(f"The metric {name!r} returns an empty array. Return at least one number.")
-    largest = max(_sizes(traced.jaxpr), default=1) or 1
+    largest = max(_sizes(traced.jaxpr.jaxpr), default=1) or 1
     # A power of two divides a tile, so that no second program is needed for a remainder.
-    return Gauge(function, like.shape, 2 ** int(math.log2(max(1, _NUMBERS_AT_ONCE / largest))))
+    at_once = 2 ** int(math.log2(max(1, _NUMBERS_AT_ONCE / largest)))
+    pinned = jax.tree_util.Partial(tracing.pin(value, traced, "metric"), arrays)
+    return Gauge(pinned, traced.shapes.shape, at_once)
 
 
 def _sizes(jaxpr: Any) -> Iterator[int]:
