@@ -151,7 +151,7 @@ def fit(
     """
     if test == "-" and test in train:
         raise InputError("Standard input can be the training file or the test file, not both.")
-    fitted = None if update is None else model_to_update(update, context)
+    fitted = None if update is None else model_to_update(update, model or update, context)
     if fitted is not None:
         model, resumable, intervals = model or update, True, fitted.stderr is not None
     if resumable and (model is None or method == "batch"):

@@ -1,5 +1,6 @@
 """`onepass fit --update`: going on from a saved model."""
 
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -7,6 +8,7 @@ import typer
 
 from onepass_jax.cli.options import l2_values
 from onepass_jax.core.errors import InputError
+from onepass_jax.core.tables import printable
 
 if TYPE_CHECKING:
     from onepass_jax.linear import LinearModel
@@ -17,10 +19,19 @@ _COLUMNS = ("offset", "weight", "groups")
 _FREE_IN_READING = ("missing", "header", "file_format", "decimal", "memory", *_COLUMNS)
 
 
-def model_to_update(path: Path, context: typer.Context) -> "LinearModel":
-    """The saved model. An option that it would ignore is refused, unless it says what is so."""
+def model_to_update(path: Path, destination: Path, context: typer.Context) -> "LinearModel":
+    """The saved model. An option that it would ignore is refused, unless it says what is so.
+
+    Other updates of `destination` wait until this command ends.
+    """
+    from onepass_jax.core.files import exclusive
     from onepass_jax.linear import LinearModel
 
+    def on_wait() -> None:
+        print(printable(f"Waiting for another update of {destination} to end."), file=sys.stderr)
+
+    if path.exists():  # else loading says so, and a mistyped name leaves no lock behind
+        context.with_resource(exclusive(destination, on_wait))
     model = LinearModel.load(path)
     if not model.resumable:
         raise InputError(

@@ -13,7 +13,7 @@ import os
 import secrets
 import stat
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -52,35 +52,81 @@ def atomic_write(path: PathLike) -> Iterator[IO[bytes]]:
     """Yield a binary file that replaces `path` only if the block ends without an error.
 
     A file that is replaced hands on its permissions. An `OSError` of the writing names `path`.
+    The drafts that killed writers left beside `path` are removed.
     """
     check_replaceable(path)
+    discard_drafts(path)
     target = Path(path).resolve()  # write through a symbolic link, not over it
     draft = target.with_name(f".{target.name}.{secrets.token_hex(4)}.part")
     mode = stat.S_IMODE(target.stat().st_mode) if target.exists() else None
     # Never more open than the old file, even for a moment.
     opener = functools.partial(os.open, mode=0o666 if mode is None else mode)
-    try:
-        with open(draft, "xb", opener=opener) as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        if mode is not None and stat.S_IMODE(draft.stat().st_mode) != mode:
-            draft.chmod(mode)  # the umask took some away
-        draft.replace(target)
-    except OSError as error:
-        if error.errno in _OUT_OF_ROOM or str(error.filename) == str(draft):
-            raise OSError(error.errno, error.strerror, os.fspath(path)) from error
-        raise
-    finally:
-        with contextlib.suppress(OSError):  # it is gone, or was never made
-            draft.unlink()
+    with _claim(draft):
+        try:
+            with open(draft, "xb", opener=opener) as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            if mode is not None and stat.S_IMODE(draft.stat().st_mode) != mode:
+                draft.chmod(mode)  # the umask took some away
+            draft.replace(target)
+        except OSError as error:
+            if error.errno in _OUT_OF_ROOM or str(error.filename) == str(draft):
+                raise OSError(error.errno, error.strerror, os.fspath(path)) from error
+            raise
+        finally:
+            with contextlib.suppress(OSError):  # it is gone, or was never made
+                draft.unlink()
 
 
 def discard_drafts(path: PathLike) -> None:
     """Remove what `atomic_write` left beside `path` when its process was killed."""
     target = Path(path).resolve()
-    for draft in target.parent.glob(f".{glob.escape(target.name)}.????????.part"):
-        draft.unlink(missing_ok=True)
+    for draft in target.parent.glob(f".{glob.escape(target.name)}.{'[0-9a-f]' * 8}.part"):
+        with _claim(draft) as is_abandoned, contextlib.suppress(OSError):
+            if is_abandoned:
+                draft.unlink()
+
+
+@contextlib.contextmanager
+def _claim(draft: Path) -> Iterator[bool]:
+    """Hold the lock of a draft, and yield whether it could be had.
+
+    A writer has it from before its draft exists until after it is gone, and the system frees it if
+    the writer is killed. Where there are no locks, writing goes on and no draft is removed.
+    """
+    import filelock  # which is slow to import
+
+    lock = filelock.FileLock(draft.with_suffix(".lock"), blocking=False)
+    with contextlib.suppress(OSError, NotImplementedError):  # a Timeout is an OSError
+        lock.acquire()
+    try:
+        yield lock.is_locked
+    finally:
+        if lock.is_locked:
+            lock.release()
+            with contextlib.suppress(OSError):
+                Path(lock.lock_file).unlink()
+
+
+@contextlib.contextmanager
+def exclusive(path: PathLike, on_wait: Callable[[], object]) -> Iterator[None]:
+    """Wait until no other such block has `path`, so that each reads what the last one wrote.
+
+    The lock is the empty file `.NAME.lock` beside it.
+    """
+    import filelock
+
+    check_replaceable(path)
+    target = Path(path).resolve()
+    lock = filelock.FileLock(target.with_name(f".{target.name}.lock"))
+    try:
+        held = lock.acquire(blocking=False)
+    except filelock.Timeout:
+        on_wait()
+        held = lock.acquire()
+    with held:
+        yield
 
 
 def save_archive(

@@ -1,13 +1,15 @@
 import errno
 import os
 import stat
+import subprocess
+import sys
 import zipfile
 
 import numpy as np
 import pytest
 
 from onepass_jax import InputError
-from onepass_jax.core.files import atomic_write, load_archive, save_archive
+from onepass_jax.core.files import atomic_write, discard_drafts, load_archive, save_archive
 
 
 @pytest.fixture
@@ -15,6 +17,30 @@ def archive(tmp_path):
     path = tmp_path / "thing.bin"
     save_archive(path, kind="model", version=2, metadata={"é": 1}, arrays={"w": np.arange(500.0)})
     return path
+
+
+WRITER = """
+import sys
+from onepass_jax.core.files import atomic_write
+with atomic_write(sys.argv[1]) as file:
+    print(flush=True)
+    sys.stdin.read()
+"""
+
+
+def test_a_save_clears_the_draft_of_a_killed_writer_and_not_of_a_live_one(archive):
+    command, pipe = [sys.executable, "-c", WRITER, archive], subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe) as writer:
+        writer.stdout.readline()
+        (draft,) = archive.parent.glob("*.part")
+        with atomic_write(archive) as file:
+            discard_drafts(archive)  # nor is this one's own draft taken
+            file.write(b"new")
+        assert (draft.exists(), archive.read_bytes()) == (True, b"new")
+        writer.kill()
+    with atomic_write(archive):
+        pass
+    assert list(archive.parent.iterdir()) == [archive]
 
 
 def test_round_trip(archive):
