@@ -1,4 +1,5 @@
 import bz2
+import contextlib
 import gzip
 import io
 import lzma
@@ -6,9 +7,11 @@ import sys
 import zipfile
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from onepass_jax import InputError
-from onepass_jax.data.readers.opening import HEAD_BYTES, open_binary, open_text
+from onepass_jax.data.readers.opening import HEAD_BYTES, OpenFile, as_utf8, open_binary, open_text
 
 CONTENT = b"".join(b"line %d\n" % (number * 7919 % 10007) for number in range(5000))
 
@@ -58,10 +61,17 @@ def test_the_first_accent_may_come_after_the_head(tmp_path):
         assert file.read().endswith("plain\ncafé\n")
 
 
-def test_a_file_may_mix_utf8_and_windows_1252(tmp_path):
-    (tmp_path / "mixed").write_bytes("café\n".encode() + "naïve €\n".encode("cp1252"))
-    with open_text(tmp_path / "mixed") as file:
-        assert file.read() == "café\nnaïve €\n"
+def test_a_head_may_end_inside_a_character(tmp_path):
+    (tmp_path / "long").write_text("é " * HEAD_BYTES)
+    with contextlib.closing(OpenFile(tmp_path / "long")) as source:
+        assert source.head_text().startswith("é é")
+        assert source.head.endswith("é".encode()[:1])
+
+
+@given(st.text().map(lambda text: text.replace("\ufeff", "")), st.binary())
+def test_utf8_stays_as_it_is_and_any_bytes_become_utf8(text, other):
+    assert as_utf8(f"{text}\n".encode()).decode() == f"{text}\n"
+    assert as_utf8(other + b"\n").decode().count("\n") == other.count(b"\n") + 1
 
 
 @pytest.mark.parametrize("name", ["absent", ""])

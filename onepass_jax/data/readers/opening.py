@@ -30,30 +30,14 @@ _DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
 _DAMAGE = (EOFError, OSError, lzma.LZMAError, zlib.error, zipfile.BadZipFile)
 _CONTROL_CHARACTERS = re.compile("[\x00-\x08\x0e-\x19\x1c-\x1e]")
 
-_NOT_ASCII = re.compile(rb"[\x80-\xff]+")
-
 
 def as_utf8(text: bytes) -> bytes:
-    """UTF-8 or Windows-1252, as UTF-8 with no byte-order marks.
-
-    Each run of bytes outside ASCII is decoded by itself. So where a file is cut into pieces changes
-    nothing, and its first accent may come late.
-    """
+    """Whole lines in UTF-8 or Windows-1252, as UTF-8 with no byte-order marks."""
     if text.isascii():
         return text
-    text = text.replace(codecs.BOM_UTF8, b"")
-    if _decoded(text) == text:  # then so is each run, and one call is far quicker than many
-        return text
-    return _NOT_ASCII.sub(lambda run: _decoded_run(run[0]), text)
+    import ftfy
 
-
-def _decoded(text: bytes) -> bytes:
-    from bs4.dammit import UnicodeDammit
-
-    return str(UnicodeDammit(text, ["utf-8", "windows-1252", "latin-1"]).unicode_markup).encode()
-
-
-_decoded_run = functools.lru_cache(2**14)(_decoded)
+    return ftfy.guess_bytes(text.replace(codecs.BOM_UTF8, b""))[0].encode()
 
 
 def display_name(path: PathLike) -> str:
@@ -157,7 +141,6 @@ class OpenFile:
         """UTF-8, UTF-16 or UTF-32, by the byte-order mark or the pattern of zero bytes.
 
         A file is cut into lines before any is decoded, which needs the width of a newline.
-        `UnicodeDammit` cannot give that: it takes whole texts, and UTF-16 only with its mark.
         """
         return json.detect_encoding(self.head)
 
@@ -174,15 +157,15 @@ class OpenFile:
 
     @functools.cached_property
     def _head_text(self) -> str:
-        return self._whole_text(io.BytesIO(self.head))
+        text = as_bytes(self.lines(io.BytesIO(self.head)).read())
+        if len(self.head) == HEAD_BYTES:  # half a character would not pass for UTF-8
+            text = text.rstrip(bytes(range(0x80, 0x100)))
+        return as_utf8(text).decode()
 
     def text(self) -> str:
         """All of `stream` as text, with no byte-order mark and "\\n" for every line end."""
         self.head_text()
-        return self._whole_text(self.stream)
-
-    def _whole_text(self, stream: IO[bytes]) -> str:
-        return as_utf8(as_bytes(self.lines(stream).read())).decode()
+        return as_utf8(as_bytes(self.lines(self.stream).read())).decode()
 
     def lines(self, stream: IO[bytes]) -> io.TextIOWrapper:
         """`stream`, to be cut into lines of any encoding and ending, and given to `as_bytes`."""
