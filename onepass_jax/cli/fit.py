@@ -103,7 +103,7 @@ def fit(
         typer.Option(
             metavar="COLUMN",
             help="The column to predict, by name or by number from 0.  [default: the one named "
-            "target, label or class, or else the last]",
+            "target, label, class or y, or else the last]",
         ),
     ] = None,
     offset: Annotated[
@@ -127,8 +127,12 @@ def fit(
         ),
     ] = None,
     missing: Annotated[
-        str, typer.Option(help="For a missing cell: drop its row, impute, category or error.")
-    ] = "drop",
+        str | None,
+        typer.Option(
+            help="For a missing cell: drop its row, impute, category or error.  [default: drop; "
+            "with --update, as in the first fit]"
+        ),
+    ] = None,
     scale: Annotated[
         str | None, typer.Option(help="standard (each column) or unit (each row).  [default: none]")
     ] = None,

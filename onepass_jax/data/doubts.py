@@ -11,11 +11,14 @@ import warnings
 from collections.abc import Collection, Iterable, Mapping
 
 from onepass_jax.core.errors import InputError, OnePassWarning
+from onepass_jax.data import levels
+from onepass_jax.data.readers.cells import PLAIN_NUMBER
 from onepass_jax.data.readers.reader import MISSING
 from onepass_jax.data.schema import Schema
 
 _JUDGED_LEVELS = 1000  # the first of a column, which are enough to tell its kind
 _MANY_NUMBERS = 10  # different ones; fewer may well be grades or codes
+_FEW_AMOUNTS = 12  # so many, if they recur, are categories: 12 months, 36 months, 60 months
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
 _DATE = re.compile(
     r"([a-z]{3,9},? )?"  # a weekday
@@ -27,7 +30,7 @@ _DATE = re.compile(
     re.IGNORECASE,
 )
 _NUMBER = r"[-+−]?[.,]?\d[\d.,]*"
-_PLAIN_NUMBER = re.compile(rf"{_NUMBER}([eE][-+]?\d+)?")
+_ANY_NUMBER = re.compile(rf"{_NUMBER}([eE][-+]?\d+)?")
 # A unit follows its number, and only a currency precedes it: Q1 and A11 are names.
 _QUANTITY = re.compile(
     rf"-?(?P<before>[A-Z]{{0,2}}[^\w\s#]|Rs\.?|(?:USD|EUR|GBP|CHF|INR|JPY|CNY|CAD|AUD))?\s?"
@@ -42,7 +45,7 @@ _SYNONYMS = {
     **dict.fromkeys(("yes", "true", "y", "t", "1", "1.0", "+1"), "yes"),
     **dict.fromkeys(("no", "false", "n", "f", "0", "0.0", "-1"), "no"),
 }
-_PLAIN_MARKS = {ord("’"): "'", ord("\u200b"): None} | dict.fromkeys(range(0x300, 0x370))
+_PLAIN_MARKS = {ord("’"): "'"} | dict.fromkeys(range(0x300, 0x370))
 
 
 def check_column(file: str, column: str, counts: Mapping[str, int]) -> None:
@@ -58,7 +61,7 @@ def check_column(file: str, column: str, counts: Mapping[str, int]) -> None:
             f"{start} dates, such as {dates[0][:40]!r}, and as categories they would say nothing "
             f"of a later date. Turn them into numbers, such as days since the first. {end}"
         )
-    numbers = {word for word in counts if _PLAIN_NUMBER.fullmatch(word)}
+    numbers = {word for word in counts if _ANY_NUMBER.fullmatch(word)}
     words = [word for word in counts if word not in numbers]
     placeholders = all(word.casefold() in _PLACEHOLDERS for word in words)
     if words and numbers and (placeholders or (len(words) <= 2 and len(numbers) >= _MANY_NUMBERS)):
@@ -66,12 +69,14 @@ def check_column(file: str, column: str, counts: Mapping[str, int]) -> None:
             f"{start} numbers, and also {max(words, key=counts.__getitem__)[:40]!r}. If that marks "
             f"a missing number, leave those cells empty. {end}"
         )
-    if not words and len(numbers) >= _MANY_NUMBERS:  # only a typed table can hold these as text
-        warnings.warn(
-            f"{start} numbers stored as text, and each counts as a category. Convert them. {end}",
-            OnePassWarning,
-            stacklevel=6,
+    if not words and len(numbers) >= _MANY_NUMBERS:  # only a typed table leaves these as text
+        odd = next((word for word in counts if not PLAIN_NUMBER.fullmatch(word)), min(numbers))
+        raise InputError(
+            f"{start} numbers stored as text, such as {odd[:40]!r}, which may have a thousands "
+            f"separator or a decimal comma. Convert them. {end}"
         )
+    if len(counts) <= min(_FEW_AMOUNTS, half):
+        return
     by_unit = collections.defaultdict(list)
     for word in words:
         by_unit[_unit(word)].append(word)
@@ -129,11 +134,11 @@ def warn_of_identifiers(file: str, schema: Schema, rows: int) -> None:
 
 
 def _twins(words: Iterable[str]) -> tuple[str, str] | None:
-    """Two words that differ only in case, accents, spacing or a last dot; or yes and 1."""
+    """Two words that fold alike, or differ only in accents, hyphens or a last dot; or yes and 1."""
     first: dict[str, str] = {}
     for word in words:
-        loose = unicodedata.normalize("NFKD", word).casefold().translate(_PLAIN_MARKS)
-        loose = re.sub(r"(?<=[^\W\d])([ _-]+(?=[^\W\d])|\.$)", "", " ".join(loose.split()))
+        loose = unicodedata.normalize("NFKD", levels.folded(word)).translate(_PLAIN_MARKS)
+        loose = re.sub(r"(?<=[^\W\d])([_-]+(?=[^\W\d])|\.$)", "", loose)
         other = first.setdefault(_SYNONYMS.get(loose, loose), word)
         if other != word and max(len(other), len(word)) > 1:  # lone letters are codes: a is not A
             return other, word

@@ -35,20 +35,13 @@ def select(frame: Frame, names: list[Any]) -> Frame:
 
 
 def has_text(frame: Frame) -> bool:
-    """Whether some column holds neither numbers nor booleans."""
+    """Whether the type of some column is neither a number nor a boolean."""
     if is_pandas(frame):
-        return any(
-            dtype.kind not in "biufc" and not _objects_are_numbers(frame.iloc[:, at])
-            for at, dtype in enumerate(frame.dtypes)
-        )
+        others = [at for at, dtype in enumerate(frame.dtypes) if dtype.kind not in "biufc"]
+        if not others or any(frame.dtypes.iloc[at] != np.dtype(object) for at in others):
+            return bool(others)
+        frame = frame.iloc[:, others]  # Python objects, which may be numbers
     return not all(map(holds_numbers, to_arrow(frame).schema.types))
-
-
-def _objects_are_numbers(column: Any) -> bool:
-    try:
-        return column.dtype == object and column.to_numpy(float, na_value=np.nan) is not None
-    except (TypeError, ValueError):
-        return False
 
 
 def holds_numbers(kind: Any) -> bool:
@@ -59,15 +52,34 @@ def holds_numbers(kind: Any) -> bool:
     return any(test(kind) for test in tests)
 
 
+def with_named_ranges(values: Any) -> Any:
+    """A pandas column of intervals or periods as categories with their names; else `values`."""
+    dtype = getattr(values, "dtype", None)
+    kind = str(getattr(getattr(dtype, "categories", None), "dtype", dtype))
+    if not (kind.startswith(("interval", "period")) and hasattr(values, "iloc")):
+        return values
+    return values.astype("category").cat.rename_categories(str)
+
+
+def _narrowed(column: Any) -> Any:
+    """A polars column of 128-bit integers, as 64-bit ones if they fit, or else as floats."""
+    fitted = column.cast(int, strict=False)
+    return fitted if fitted.null_count() == column.null_count() else column.cast(float)
+
+
 def to_arrow(frame: Frame) -> ArrowTable:
     """The columns under their own names, and with none where pandas merely numbers them."""
     import pyarrow as pa
 
+    if hasattr(type(frame), "write_parquet"):  # polars has integers that Arrow lacks
+        wide = [name for name, kind in frame.schema.items() if str(kind).endswith("Int128")]
+        frame = frame.with_columns([_narrowed(frame[name]) for name in wide]) if wide else frame
     if not is_pandas(frame):
         return pa.table(frame)
     columns = []
     for name, column in frame.items():
         try:
+            column = with_named_ranges(column)
             is_sparse = str(column.dtype).startswith("Sparse")
             columns.append(pa.array(column.to_numpy() if is_sparse else column, from_pandas=True))
         except (pa.ArrowException, OverflowError):  # mixed types, which a file would hold as text
@@ -81,12 +93,20 @@ def to_arrow(frame: Frame) -> ArrowTable:
 
 
 def to_numbers(frame: Frame) -> np.ndarray:
-    """The cells of an Arrow or polars frame of numbers, with NaN for the missing."""
+    """The cells as floats, with NaN for the missing. Text must spell numbers."""
     import pyarrow as pa
 
     table = to_arrow(frame)
     is_single = set(table.schema.types) == {pa.float32()}
     X = np.empty(table.shape, np.float32 if is_single else np.float64, order="F")
     for at, column in enumerate(table.columns):
-        X[:, at] = column.cast(pa.float64(), safe=False).to_numpy()
+        try:
+            if not (holds_numbers(column.type) or "string" in str(column.type).partition("<")[0]):
+                raise pa.ArrowInvalid
+            X[:, at] = column.cast(pa.float64(), safe=False).to_numpy()
+        except pa.ArrowException:
+            raise InputError(
+                f"Column {headings(frame)[at]!r} of X does not hold numbers, as it must here. Drop "
+                "or encode it; or give fit one whole frame, whose text columns become categories."
+            ) from None
     return X

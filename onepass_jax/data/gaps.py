@@ -83,7 +83,7 @@ def _listed(counts: collections.Counter) -> str:
 def handle_missing(parsed: Parsed, options: Options, schema: Schema) -> tuple[Parsed, GapCounts]:
     """Refuse or drop rows with missing cells. Otherwise only those go that lack their target, or
     their offset, weight or group."""
-    policy, side = options.missing, options.side
+    policy, side = options.missing or schema.missing, options.side
     block, where, empty = parsed
     empty = empty if block.target is None else 0
     words = {} if schema.missing_is_level else block.words

@@ -1,9 +1,10 @@
 """The levels of a text column: which spellings are one level, and what the average level is."""
 
 import collections
+import itertools
 import re
 import unicodedata
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -14,6 +15,7 @@ MISSING_LEVEL = ""  # no cell is spelled so, as an empty one is missing
 ANY_CASE = frozenset(("yes", "no", "true", "false"))
 
 _WHOLE_NUMBER = re.compile(r"(-?[0-9]+)(\.0+)?")
+_SPACING = re.compile(r"(?<!\d) | (?!\d)|[\u200b\ufeff\xad]")  # 1 23 is not 12 3
 _AVERAGED_LEVELS = 128  # at most, as a row with an unseen level holds an entry for each
 
 
@@ -29,6 +31,58 @@ def find(known: Container[str], word: str) -> str | None:
     whole = _WHOLE_NUMBER.fullmatch(word)
     spellings = [whole[1] + zeros for zeros in ("", ".0", ".00")] if whole else []
     return next((spelling for spelling in spellings if spelling in known), None)
+
+
+def folded(word: str) -> str:
+    """A level without what people vary: letter case, spacing, width and encoding.
+
+    Examples:
+        >>> {folded(word) for word in ("São Paulo", "SÃO\\xa0PAULO", "Ｓãopaulo", "SÃ£o Paulo")}
+        {'sãopaulo'}
+    """
+    if not word.isascii():
+        import ftfy
+
+        word = unicodedata.normalize("NFKC", ftfy.fix_encoding(word))
+    word = word.casefold()
+    if word.isalnum():
+        return word
+    word = _SPACING.sub("", " ".join(word.split())) or word
+    return whole[1] if (whole := _WHOLE_NUMBER.fullmatch(word)) else word
+
+
+class Levels(dict[str, int]):
+    """The indicator of each level of a column. Levels may be added, but not removed."""
+
+    def __init__(self, known: Mapping[str, int] | Iterable[tuple[str, int]] = ()) -> None:
+        super().__init__(known)
+        self._by_folded: dict[str, str] = {}  # made when it is first needed
+        self._indexed = 0
+
+    def find(self, word: str, *, folds: bool) -> str | None:
+        """The level that `word` spells; if it `folds`, in any case and spacing."""
+        if (level := find(self, word)) is not None or not folds:
+            return level
+        for level in itertools.islice(reversed(self), len(self) - self._indexed):
+            self._by_folded[folded(level)] = level
+            if level.isdigit():  # a spreadsheet drops the zeros of 02134
+                self._by_folded.setdefault(level.lstrip("0") or "0", level)
+        self._indexed = len(self)
+        return self._by_folded.get(folded(word))
+
+
+def merged(counts: Mapping[str, int]) -> collections.Counter:
+    """The cells of each folded level, under its commonest spelling."""
+    if len(set(map(folded, counts))) == len(counts):  # as is usual, and far quicker
+        return collections.Counter(counts)
+    spellings = collections.defaultdict(list)
+    for word in counts:
+        spellings[folded(word)].append(word)
+    found: collections.Counter = collections.Counter()
+    for same in spellings.values():
+        name = min(same, key=lambda word: (-counts[word], len(word), word))
+        found[name] = sum(map(counts.__getitem__, same))
+    return found
 
 
 def are_known(known: Container[str], cells: ArrowArray) -> bool:

@@ -208,11 +208,13 @@ def _for_later_parts(options: Options, first: Reader) -> Options:
 
 
 def _text_that_comes_late(files: list[_File]) -> list[str]:
-    """The columns that are empty in the first part, and hold text in another."""
+    """The columns that hold codes in a later part, or text if they are empty in the first."""
     text = {loosely(x.name) for file in files for x in file.reader.columns if x.is_text}
     schema, columns = files[0].reader.schema, files[0].reader.columns
     blank = [column.name for column in columns if column.is_blank and loosely(column.name) in text]
-    return [name for name in blank if name in (schema.numeric or ())]
+    codes = {loosely(x.name) for file in files for x in file.reader.columns if x.is_code}
+    late = [*blank, *(column.name for column in columns if loosely(column.name) in codes)]
+    return [name for name in late if name in (schema.numeric or ())]
 
 
 def _refuse_other_columns(files: list[_File], options: Options) -> None:

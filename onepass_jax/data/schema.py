@@ -13,10 +13,11 @@ from onepass_jax.core.errors import InputError
 from onepass_jax.data import levels
 from onepass_jax.data.blocks import INDICATORS_KEPT_DENSE, Block, Cells, Role, codes_of
 from onepass_jax.data.description import Seen, describe
-from onepass_jax.data.levels import MAX_CATEGORIES, MISSING_LEVEL
+from onepass_jax.data.levels import MAX_CATEGORIES, MISSING_LEVEL, Levels
 from onepass_jax.data.side_columns import ROLES
 
 Scale = Literal["standard", "unit"]
+Missing = Literal["drop", "impute", "category", "error"]
 
 MAX_LABEL_LENGTH = 200  # NumPy gives every row the room of the longest label
 
@@ -50,12 +51,14 @@ class Schema:
             indicators, so that no older feature moves.
         seen: The training rows and targets, for `repr`.
         side: The columns of the offsets, weights and groups, which are not features.
+        missing: What is done about a missing cell, in later files too unless they are told.
+        folded: The text columns whose levels match in any case and spacing.
     """
 
     width: int = 0
     columns: list[str] | None = None
     numeric: list[str] | None = None
-    categories: dict[str, dict[str, int]] = dataclasses.field(default_factory=dict)
+    categories: dict[str, Levels] = dataclasses.field(default_factory=dict)
     target: str | None = None
     labels: dict[str, str] | None = None
     index_base: int | None = None
@@ -68,6 +71,14 @@ class Schema:
     added: dict[str, int] = dataclasses.field(default_factory=dict)
     seen: Seen | None = dataclasses.field(default=None, compare=False)
     side: dict[Role, str] = dataclasses.field(default_factory=dict)
+    missing: Missing = "drop"
+    folded: list[str] = dataclasses.field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.categories = {  # JSON gives plain dicts
+            column: known if isinstance(known, Levels) else Levels(known)
+            for column, known in self.categories.items()
+        }
 
     def __repr__(self) -> str:
         numeric = self.width if self.numeric is None else [*self.numeric, *self.added]
@@ -98,7 +109,8 @@ class Schema:
     def add_column(self, column: str, *, is_text: bool) -> None:
         """Take in a column that earlier rows lacked. In those, its features were all 0."""
         if is_text:
-            self.categories[column] = {MISSING_LEVEL: REFERENCE}
+            self.categories[column] = Levels({MISSING_LEVEL: REFERENCE})
+            self.folded.append(column)
         else:
             self.added[column] = self.features - self.width
             self.means = self.means and [*self.means, 0.0]
@@ -127,9 +139,10 @@ class Schema:
     def settle(self, sample: Sequence[Block], name: str) -> None:
         """Take from a sample of the training rows all that later rows must not change."""
         for column, known in self.categories.items():
-            counts = self._count(sample, column)
+            counts, folds = self._count(sample, column), column in self.folded
+            counts = levels.merged(counts) if folds else counts
             for reference in known:
-                if levels.find(counts, reference) is None:
+                if Levels(counts).find(reference, folds=folds) is None:
                     raise InputError(
                         f"{name}: the reference level {reference!r} is not in the column "
                         f"{column!r}, whose commonest are {[x for x, _ in counts.most_common(5)]}."
@@ -167,7 +180,9 @@ class Schema:
             if all(levels.are_known(known, block.words[column]) for block in blocks):
                 continue
             counts = self._count(blocks, column)
-            new = [x for x in counts.keys() - known.keys() if levels.find(known, x) is None]
+            unknown, folds = counts.keys() - known.keys(), column in self.folded
+            new = [x for x in unknown if not known or known.find(x, folds=folds) is None]
+            new = list(levels.merged({x: counts[x] for x in new})) if folds else new
             if len(known) + len(new) > MAX_CATEGORIES:
                 raise InputError(
                     f"{name}: the column {column!r} has more than the limit of "
@@ -250,8 +265,10 @@ class Schema:
         shape, averaged = (block.rows, self.features - self.width), []
         for position, (column, known) in enumerate(self.categories.items()):
             filler = self.modes.get(column, MISSING_LEVEL)
-            cells = block.words[column]
-            words = (levels.find(known, word) for word in [*cells.dictionary.to_pylist(), filler])
+            cells, folds = block.words[column], column in self.folded
+            words = (
+                known.find(word, folds=folds) for word in [*cells.dictionary.to_pylist(), filler]
+            )
             lookup = [_UNSEEN if word is None else known[word] for word in words]
             found[:, position] = np.array(lookup, np.int32)[codes_of(cells)]
             if (strangers := found[:, position] == _UNSEEN).any():
@@ -276,7 +293,8 @@ class Schema:
         known, row = self.categories[column], np.zeros((1, indicators))
         shares = self.shares.get(column) or levels.shares(dict.fromkeys(known, 1))
         for word, share in shares.items():
-            if (index := known.get(levels.find(known, word) or word, REFERENCE)) != REFERENCE:
+            level = known.find(word, folds=column in self.folded)
+            if (index := known.get(level or word, REFERENCE)) != REFERENCE:
                 row[0, index] = share
         return sp.csr_array(row)
 

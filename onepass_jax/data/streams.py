@@ -16,8 +16,8 @@ from onepass_jax.data.passes import Passes
 from onepass_jax.data.pieces import DataFile
 from onepass_jax.data.pipeline import DEFAULT_MEMORY, sizes
 from onepass_jax.data.readers.listing import Paths
-from onepass_jax.data.readers.reader import Decimal, Format, Missing, Options
-from onepass_jax.data.schema import Scale, Schema
+from onepass_jax.data.readers.reader import Decimal, Format, Options
+from onepass_jax.data.schema import Missing, Scale, Schema
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,15 +60,16 @@ class Stream:
             standard input. Or CSV, LIBSVM or Parquet parts: a list, a folder, or a pattern such as
             "logs/*.csv". Or a frame of pandas, polars or Arrow.
         target: A table's target, by name or by number from 0. The default is the column named
-            target, label or class, or else the last. For an array, it may be a file of labels.
+            target, label, class or y (unless y follows x), or else the last. For an array, it may
+            be a file of labels.
         schema: That of a training file, to read this one with the same features. It replaces the
             options `ignore`, `categorical`, `reference`, `scale` and `index_base`.
         missing: For a row with a missing cell: "drop" it, "impute" the column's mean or
             commonest category, or raise an "error". "category" makes a missing category a level of
-            its own, and imputes numbers.
+            its own, and imputes numbers. The default is "drop", or what the `schema` had.
         ignore: Columns to leave out.
         categorical: Columns whose cells are categories as they stand, though they hold numbers or
-            dates, or differ only in letter case.
+            dates, or differ only in letter case or spacing.
         reference: For text columns, the level that gets no indicator, as in `{"city": "Paris"}`.
             The default is the first in sorted order.
         decimal: A CSV file's decimal mark, "." or ",". By default it is told from the content.
@@ -99,7 +100,7 @@ class Stream:
         *,
         target: str | int | None = None,
         schema: Schema | None = None,
-        missing: Missing = "drop",
+        missing: Missing | None = None,
         ignore: Sequence[str | int] = (),
         categorical: Sequence[str | int] = (),
         scale: Scale | None = None,

@@ -13,7 +13,7 @@ from onepass_jax.data import description, doubts, levels, pipeline
 from onepass_jax.data.blocks import Block
 from onepass_jax.data.parts import Parts
 from onepass_jax.data.pieces import DataFile, Piece, TargetRule, checked, total_gaps
-from onepass_jax.data.readers.columns import TARGET_NAMES, loosely
+from onepass_jax.data.readers.columns import named_target
 from onepass_jax.data.schema import Schema
 
 
@@ -84,7 +84,8 @@ def survey(
     distinct = np.unique(np.concatenate(targets or [np.empty(0)]))
     if is_new:
         by_default = reader.layout is not None and file.options.target is None
-        by_default &= loosely(schema.target or "") not in TARGET_NAMES
+        names = schema.columns or []
+        by_default &= named_target(names, range(len(names))) is None
         schema.seen = description.seen(
             gaps.kept, gaps.dropped, distinct, is_sample=not fits, default_target=by_default
         )

@@ -14,8 +14,7 @@ from onepass_jax.core.files import PathLike
 from onepass_jax.core.losses import Huber, Proportion
 from onepass_jax.core.numbers import check_number
 from onepass_jax.data.pipeline import DEFAULT_MEMORY
-from onepass_jax.data.readers.reader import Missing
-from onepass_jax.data.schema import Schema
+from onepass_jax.data.schema import Missing, Schema
 from onepass_jax.data.streams import Dataset, frame_of
 from onepass_jax.linear.common.learner import Outcome
 from onepass_jax.linear.inputs import buffering, files, frames, labels, series

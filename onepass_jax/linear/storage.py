@@ -17,7 +17,7 @@ from onepass_jax.linear.methods import learner_class
 from onepass_jax.linear.settings import Settings
 from onepass_jax.linear.training.epochs import Epoch
 
-_KIND, _VERSION = "linear model", 3  # each version adds fields, which have defaults
+_KIND, _VERSION = "linear model", 4  # each version adds fields, which have defaults
 _STATE = "state."  # the prefix of the trainer's arrays
 
 

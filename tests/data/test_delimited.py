@@ -86,7 +86,18 @@ def test_a_cell_may_hold_another_delimiter_in_every_row(saved, text):
 
 def test_the_default_target_is_one_named_so_or_the_last(saved):
     assert op.data.read(saved("Label,a,b\n1,2,3\n")).y.tolist() == [1]
-    assert op.data.read(saved("y,a,b\n1,2,3\n")).y.tolist() == [3]
+    assert op.data.read(saved("a,b,c\n1,2,3\n")).y.tolist() == [3]
+    assert op.data.read(saved("y,x1,x2\n1,2,3\n")).y.tolist() == [1]
+    assert op.data.read(saved("y,x,label\n1,2,3\n")).y.tolist() == [3]
+    assert op.data.read(saved("x,y,height\n1,2,3\n")).y.tolist() == [3]  # coordinates
+
+
+def test_a_file_with_no_labels_keeps_its_last_column(saved):
+    for text, X in {"a,b,c": [1, 2, 3], "a,label,c": [1, 3], "a,x,y": [1, 2, 3]}.items():
+        data = op.data.read(saved(f"{text}\n1,2,3\n"), labelled=False)
+        assert (data.X.tolist(), data.y) == ([X], None)
+    assert op.data.read(saved("a\n1\n2\n"), labelled=False).X.tolist() == [[1], [2]]
+    assert op.data.read(saved("a,b\n1,2\n"), labelled=False, target="a").X.tolist() == [[2]]
 
 
 def test_what_numpy_and_pandas_write(saved):
@@ -190,7 +201,7 @@ def test_real_table_equals_pandas(data_dir):
     np.testing.assert_array_equal(data.X, expected.to_numpy(float))
 
 
-WORDS = st.text('abé ,;"\n|', max_size=6).map(lambda text: f"w{text}z".replace(' "', '"'))
+WORDS = st.text('abé ,;"\n|', max_size=6).map(lambda text: f"w{text}z")
 ROWS = st.lists(st.tuples(st.floats(-1e9, 1e9), WORDS, st.integers(-99, 99)), min_size=2)
 
 

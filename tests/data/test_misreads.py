@@ -1,10 +1,12 @@
 """Tables as people write them give the clean result, or a message that names the cause."""
 
-import codecs
+import gzip
 import io
+import warnings
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -92,7 +94,103 @@ def test_what_only_resembles_a_fault_is_read(saved, text, options, y):
     assert op.data.read(saved(lines(text)), **options).y.tolist() == y
 
 
-@pytest.mark.parametrize("twin", ["new york", "New York.", "Ｎew York", "New_York", "New\xa0York"])
+SPELLINGS = ["new york", "NEW  YORK", "Ｎew York", "New\xa0York", "NewYork", "New York\u200b"]
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_case_spacing_and_width_make_no_other_level(saved, spelling):
+    text = lines(column(spelling, "New York", "New York", "Lyon"))
+    frame = pd.read_csv(io.StringIO(text))
+    clean = op.data.read(saved(lines(column("New York", "Lyon"))))
+    for source in (saved(text), frame, frame.astype({"x": "category"})):
+        for data in (op.data.read(source), op.data.read(source, schema=clean.schema)):
+            assert (data.feature_names, data.X[:, 0].tolist()) == (["x=New York"], [1, 1, 1, 0])
+    assert op.data.read(frame, categorical="x").X.shape[1] == 2
+
+
+def test_a_late_spelling_joins_its_level_and_so_does_the_reference(saved):
+    cells = ["Lyon", "Paris"] * 300 + ["PARIS", "Nice", "nice"] * 100
+    path = saved(lines(column(*cells)))
+    stream = op.data.Stream(path, memory=0.01, reference={"x": "paris"})
+    assert sum(X.sum() for X, _ in stream) == 500
+    assert [name.lower() for name in stream.schema.feature_names] == ["x=lyon", "x=nice"]
+
+
+@pytest.mark.parametrize(
+    ("cells", "names"),
+    [
+        (["01001", "02134", "90210"], ["x=02134", "x=90210"]),
+        (["EU", "NA", "AS"], ["x=EU", "x=NA"]),
+        (["12 months", "36 months", "60 months"], ["x=36 months", "x=60 months"]),
+        (["1 23", "12 3", "a", "b", "c"], ["x=12 3", "x=a", "x=b", "x=c"]),
+        (["07", "7", "12"], ["x"]),
+        (["01.5", "02", "-3"], ["x"]),
+        (["1.5", " 2", "3e1"], ["x"]),
+    ],
+)
+def test_a_column_has_one_kind_in_a_file_and_as_text_in_a_frame(saved, cells, names):
+    frame = pd.DataFrame({"x": cells * 2, "y": range(2 * len(cells))})
+    expected = op.data.read(saved(frame.to_csv(index=False)))
+    assert expected.feature_names == names
+    for source in (frame, frame.astype(object), pl.from_pandas(frame), saved(frame.to_parquet())):
+        for data in (op.data.read(source), op.data.read(source, schema=expected.schema)):
+            assert (data.feature_names, data.X.tolist()) == (names, expected.X.tolist())
+
+
+def test_codes_are_found_in_any_part_and_without_their_zeros(saved):
+    parts = [saved("x,y\n90210,1\n", "west"), saved("x,y\n02134,2\n01001,3\n", "east")]
+    schema = op.data.read(parts).schema
+    frame = pd.read_csv(parts[1])  # which makes numbers of them
+    assert op.data.read(frame, schema=schema).X.tolist() == [[1, 0], [0, 0]]
+
+
+@pytest.mark.parametrize("others", [("M", "F"), ("YES", "NO"), ("Lyon", "NY"), ('"EU"', '"AS"')])
+def test_among_other_words_na_is_missing(saved, others):
+    with pytest.warns(op.OnePassWarning, match="left out 1 of 3"):
+        op.data.read(saved(lines(column(*others, "NA"))))
+
+
+def test_na_among_codes_is_a_class_and_a_group(saved):
+    path = saved("x,g,y\n" + "".join(f"{at},{k},{k}\n" for at, k in enumerate(["EU", "NA"] * 9)))
+    assert op.data.read(path, ignore="g").y[:2].tolist() == ["EU", "NA"]
+    with warnings.catch_warnings(action="ignore"):
+        assert op.fit(path, groups="g", l2=1, intervals="plug-in").examples == 18
+
+
+def test_ranges_and_periods_are_categories():
+    ages, months = pd.Series([5, 15, 25, 15]), pd.period_range("2024-01", periods=2, freq="M")
+    for x, names in (
+        (pd.cut(ages, [0, 10, 30]), ["x=(10, 30]"]),
+        (pd.cut(ages, [0, 10, 30]).astype("interval"), ["x=(10, 30]"]),
+        (pd.qcut(ages, [0, 0.25, 1]), ["x=(4.999, 12.5]"]),
+        (pd.Series(months[[0, 1, 1, 1]]), ["x=2024-02"]),
+    ):
+        frame = pd.DataFrame({"x": x, "y": [1.0, 3, 3, 3]})
+        model = op.fit(frame, target="y", loss="squared", l2=0)
+        assert model.feature_names == names
+        np.testing.assert_allclose(model.predict(frame), frame.y)
+        assert len(op.fit(frame[["y"]], frame.x, method="sgd").classes) == 2
+
+
+@pytest.mark.parametrize("large", [7, 2**100])
+def test_polars_int128_is_a_number(saved, large):
+    frame = pl.DataFrame({"x": pl.Series([-2, large], dtype=pl.Int128), "k": ["a", "b"], "y": 1})
+    frame.write_parquet(path := saved(""))
+    for source in (frame, path, saved(gzip.compress(path.read_bytes()), "packed")):
+        assert op.data.read(source).X.tolist() == [[-2, 0], [float(large), 1]]
+
+
+def test_categories_of_numbers_stay_so_in_parquet(saved):
+    frame = pd.DataFrame({"shop": pd.Categorical([3, 5]), "y": [0, 1]})
+    assert op.data.read(saved(frame.to_parquet())).feature_names == ["shop=5"]
+
+
+def test_a_quoted_cell_keeps_its_spaces(saved):
+    text = 'x,y\n1, "say, ""no"""\n2,"a, ""b"", ""c"""\n'
+    assert op.data.read(saved(text)).y.tolist() == ['say, "no"', 'a, "b", "c"']
+
+
+@pytest.mark.parametrize("twin", ["New York.", "New_York", "New Yörk"])
 def test_two_spellings_of_a_category_are_warned_of(saved, twin):
     with pytest.warns(op.OnePassWarning, match="in the column 'x' count as two categories"):
         op.data.read(saved(lines(column("New York", twin, "Pau"))))
@@ -176,11 +274,12 @@ def test_wide_tables_are_read_as_narrow_ones_are(saved, monkeypatch):
         op.data.read(saved(text.replace("−3", "x")))
 
 
-def test_one_file_may_mix_encodings_and_no_codec_is_registered(saved):
+def test_a_level_is_one_in_a_file_that_mixes_encodings(saved):
     content = "k,y\nZürich,1\n".encode() + "Zürich,2\nBâle,3\n".encode("cp1252")
-    assert op.data.read(saved(content)).feature_names == ["k=Zürich"]
-    with pytest.raises(LookupError):
-        codecs.lookup_error("onepass_jax.windows-1252")
+    data = op.data.read(saved(content))
+    assert (data.feature_names, data.X.tolist()) == (["k=Zürich"], [[1], [1], [0]])
+    with pytest.raises(op.InputError, match="would be two classes"):
+        op.data.read(saved(content), target="k")
 
 
 def test_the_average_of_many_levels_is_near_the_true_one_whatever_their_names():

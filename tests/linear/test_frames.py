@@ -155,11 +155,19 @@ def test_labels_keep_their_meaning(csv):
         op.fit(pa.table({"x": [0, 1], "y": [2**62, 2**62 + 1]}), target="y")
 
 
-def test_numbers_stored_as_text_do_not_become_categories_in_silence():
-    X = pd.DataFrame({"x": [str(at / 2) for at in range(20)]})
-    assert op.fit(X.astype(object), np.arange(20), **EXACT).coef == pytest.approx([2])
-    with pytest.warns(op.OnePassWarning, match="'x' holds numbers stored as text"):
-        op.data.read(X.assign(y=1))
+@pytest.mark.parametrize("kind", [object, "string"])
+def test_numbers_stored_as_text_are_numbers(kind):
+    X, y = pd.DataFrame({"x": np.arange(20) / 2}), np.arange(20)
+    text = X.astype(str).astype(kind)
+    for model in (op.fit(X, y, **EXACT), op.fit(text, y, **EXACT), op.fit([(text, y)], **EXACT)):
+        assert model.coef == pytest.approx([2])
+        np.testing.assert_allclose(model.predict(text), y, atol=1e-9)
+    assert op.fit(X, y, **SGD).partial_fit(X.assign(z=text.x), y).feature_names == ["x", "z"]
+    assert op.fit(text.assign(y=["0", "1"] * 10), target="y").classes.tolist() == ["0", "1"]
+    with pytest.raises(op.InputError, match="such as '0,0', which may have a thousands separator"):
+        op.fit(text.x.str.replace(".", ",").to_frame(), y, **EXACT)
+    with pytest.raises(op.InputError, match="Column 'x' of X does not hold numbers"):
+        op.fit(X, y, **EXACT).predict(text + " kg")
 
 
 def test_an_estimator_takes_a_frame_with_text():

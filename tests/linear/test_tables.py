@@ -2,6 +2,7 @@
 
 import copy
 import io
+import shutil
 import sys
 
 import numpy as np
@@ -10,6 +11,7 @@ import polars as pl
 import pytest
 
 import onepass_jax as op
+from tests.linear import stored_tables
 
 OLS = {"loss": "squared", "l2": 0}
 
@@ -129,3 +131,21 @@ def test_a_fit_leaves_its_stream_as_it_was(form, tmp_path, monkeypatch):
     assert vars(stream.schema) == before
     if form != "pipe":
         assert next(iter(stream))[1][:2].tolist() == [7, 9]
+
+
+@pytest.mark.parametrize(
+    ("version", "columns", "rents"), [(3, ["area", "zip"], [11, 5, 5.8]), (4, ["area"], [9, 9, 9])]
+)
+@pytest.mark.filterwarnings("ignore:.*average level")
+def test_a_stored_model_reads_a_table_as_it_was_trained_to(version, columns, rents):
+    model = op.LinearModel.load(stored_tables.FOLDER / f"spellings-v{version}.npz")
+    rows = pd.DataFrame({"area": 1, "city": ["Paris", "PARIS", "paris"], "zip": "01001"})
+    assert model.schema.numeric == columns
+    assert model.schema.missing == {3: "drop", 4: "impute"}[version]
+    np.testing.assert_allclose(model.predict(rows), rents, rtol=1e-6)
+
+
+def test_a_stored_checkpoint_of_buffered_chunks_resumes(tmp_path):
+    saved = shutil.copy(stored_tables.FOLDER / "buffered-v3.npz", tmp_path)
+    resumed = stored_tables.buffered(saved, epochs=2)
+    np.testing.assert_allclose(resumed.coef, stored_tables.buffered(epochs=2).coef, rtol=1e-6)

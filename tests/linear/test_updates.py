@@ -1,6 +1,8 @@
 """Going on from yesterday's model: `partial_fit`, `--update` and `half_life`."""
 
 import json
+import subprocess
+import sys
 
 import numpy as np
 import pandas as pd
@@ -127,6 +129,34 @@ def test_update_equals_partial_fit(onepass, days):
     assert (report["examples"], report["progressive_loss"]) == (4000, expected.progressive_loss)
     assert report["test_auc"] == expected.evaluate(first).auc
     assert onepass("fit", first, "--update", path).status == 0  # and the day after
+
+
+def test_an_update_remembers_what_to_do_about_missing_cells(onepass, days):
+    first, second, path = days
+    onepass("fit", first, "--target", "late", "--model", path, "--resumable", "--missing", "impute")
+    second.write_text(second.read_text() + "yes,,Oslo\n")
+    for flags, rows in (([], 4001), (["--missing", "drop"], 6001), ([], 8002)):
+        done = onepass("fit", second, "--update", path, "--json", *flags)
+        assert json.loads(done.stdout)["examples"] == rows
+
+
+@pytest.mark.slow
+def test_two_updates_at_once_lose_no_rows(onepass, days):
+    first, second, path = days
+    onepass("fit", first, "--target", "late", "--model", path, "--resumable")
+    path.with_name("link").symlink_to(path)
+    command = [sys.executable, "-m", "onepass_jax", "fit"]
+    with subprocess.Popen([*command, "-", "--update", path], stdin=subprocess.PIPE) as early:
+        # More than a pipe holds, so the write ends only once the model has been loaded.
+        early.stdin.write(second.read_bytes() + b"\n" * 2**21)
+        arguments = [*command, first, "--update", path.with_name("link")]
+        with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as late:
+            told = late.stderr.readline()
+            early.stdin.close()
+            late.communicate()
+    assert (early.returncode, late.returncode) == (0, 0)
+    assert op.LinearModel.load(path).examples == 6000
+    assert told.startswith("Waiting for another update")
 
 
 def test_a_refused_update_leaves_the_model_as_it_was(onepass, days):

@@ -4,7 +4,7 @@ import collections
 import difflib
 import re
 import unicodedata
-from collections.abc import Collection, Container, Mapping, Sequence
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 
 from onepass_jax.core.errors import InputError
 from onepass_jax.data import levels
@@ -13,7 +13,7 @@ from onepass_jax.data.readers.reader import MISSING, Column, Layout, Options
 from onepass_jax.data.schema import REFERENCE, Schema
 from onepass_jax.data.side_columns import ROLES
 
-TARGET_NAMES = ("target", "label", "class")
+_TARGET_NAMES = ("target", "label", "class")
 
 
 def unnamed(position: int) -> str:
@@ -64,7 +64,7 @@ def arrange(
     numeric = positions[: len(positions) - len(schema.categories)]
     text = dict(zip(schema.categories, positions[len(numeric) :], strict=True))
     target = target if options.labelled else None
-    declared = {column.name for column in columns if column.is_declared}
+    declared = {column.name for column in columns if column.is_declared or column.is_code}
     declared |= {names[finder.find(name)] for name in options.categorical} if is_new else {*text}
     known: dict[int, Container[str]] = {
         at: schema.categories[name].keys() for name, at in text.items()
@@ -74,13 +74,14 @@ def arrange(
     if "groups" in side:
         known.setdefault(side["groups"], MISSING if columns[side["groups"]].is_typed else ())
     settles = is_new or (options.part is not None and options.part.is_new)
-    literal = {
-        at: frozenset(
+    literal = {}
+    for at, words in known.items():
+        marks = {
             mark for mark in MISSING[1:] if mark in words or (settles and columns[at].is_typed)
-        )
-        for at, words in known.items()
-    }
-    is_coded = target is not None and (columns[target].is_padded or columns[target].is_long)
+        }
+        is_open = settles or names[at] in schema.folded or at == side.get("groups")
+        literal[at] = frozenset(marks | {"NA"} if is_open and columns[at].has_na_code else marks)
+    is_coded = target is not None and (columns[target].is_spelled or columns[target].is_long)
     text_target = schema.labels is not None
     return schema, Layout(
         names,
@@ -142,9 +143,17 @@ class _Finder:
         )
 
 
+def named_target(names: list[str], candidates: Iterable[int]) -> int | None:
+    """The column whose name says that it is the target. A y that follows x is a coordinate."""
+    loose = {position: loosely(names[position]) for position in candidates}
+    named = [at for at, name in loose.items() if name in _TARGET_NAMES]
+    ys = [at for at, name in loose.items() if name == "y" and loose.get(at - 1) != "x"]
+    return max(named or ys, default=None)
+
+
 def _default_target(names: list[str], candidates: list[int]) -> int | None:
-    obvious = [position for position in candidates if loosely(names[position]) in TARGET_NAMES]
-    return max(obvious or candidates, default=None)
+    named = named_target(names, candidates)
+    return max(candidates, default=None) if named is None else named
 
 
 def _new_schema(
@@ -156,38 +165,38 @@ def _new_schema(
 ) -> Schema:
     find = finder.get if options.part else finder.find  # what is ignored may be in other parts only
     side = {role: finder.find(column) for role, column in options.side.items()}
-    text = {finder.find(column) for column in options.categorical}
-    declared = {position for position in usable if columns[position].is_declared}
-    also_feature = (text | declared) & {side.get("groups")}
+    as_they_stand = {finder.find(column) for column in options.categorical}
+    text = as_they_stand | {position for position in usable if columns[position].is_declared}
+    also_feature = text & {side.get("groups")}
     ignored = {*map(find, options.ignore), *set(side.values()) - also_feature}
     text |= {finder.find(column) for column in (options.part.text if options.part else ())}
     text |= {position for position in usable if columns[position].is_text}
     kept = [position for position in usable if position not in ignored]
+    target = named_target(finder.names, kept)
     if options.target is not None:
-        target: int | None = finder.find(options.target)
-    else:
-        is_obvious = [loosely(name) in TARGET_NAMES for name in finder.names]
-        target = _default_target(
-            finder.names, [x for x in kept if is_obvious[x] or x not in {*keys, *also_feature}]
-        )
+        target = finder.find(options.target)
+    elif target is None and options.labelled:
+        target = max({*kept} - {*keys, *also_feature}, default=None)
     for role, position in side.items():
         if position == target:
             raise InputError(
                 f"{finder.file}: {finder.names[position]!r} cannot be both the target and {role}."
             )
     features = [position for position in kept if position != target]
-    if target is None or not features:
+    if (target is None and options.labelled) or not features:
         raise InputError(
             f"{finder.file}, line 1: there is no column for a feature beside the target. A table's "
             "cells are separated by commas, semicolons, tabs, bars or spaces, and a LIBSVM line "
             "reads like: -1 3:0.5 17:2"
         )
-    if (columns[target].is_padded and options.classifies) or (
-        columns[target].is_long and options.classifies is not False
+    text |= {position for position in features if columns[position].is_code}
+    if target is not None and (
+        (columns[target].is_spelled and options.classifies)
+        or (columns[target].is_long and options.classifies is not False)
     ):
         text.add(target)
     numeric = [finder.names[position] for position in features if position not in text]
-    categories: dict[str, dict[str, int]] = {finder.names[at]: {} for at in features if at in text}
+    categories = {finder.names[at]: levels.Levels() for at in features if at in text}
     for column, level in (options.reference or {}).items():
         if (name := finder.names[finder.find(column)]) not in categories:
             raise InputError(
@@ -200,10 +209,12 @@ def _new_schema(
         columns=finder.names,
         numeric=numeric,
         categories=categories,
-        target=finder.names[target],
+        target=None if target is None else finder.names[target],
         labels={} if target in text else None,
         missing_is_level=options.missing == "category",
         side={role: finder.names[position] for role, position in side.items()},
+        missing=options.missing or "drop",
+        folded=[finder.names[at] for at in features if at in text - as_they_stand],
     )
 
 

@@ -50,6 +50,7 @@ class DelimitedReader(Reader):
         self._path, self._size, self._quotes = source.path, size, Quotes(dialect)
         mark = re.escape(dialect.delimiter).encode()
         self._empty_row = re.compile(rb'\n(?:[ \t%b]|"")++(?=\r*\n)' % mark)
+        self._quoted_cell = re.compile(rb'(?m)(^|%b) *+("(?:[^"]++|"")*+(?:"|\Z))' % mark)
 
     @functools.cached_property
     def parts(self) -> int | None:  # type: ignore[override]
@@ -65,10 +66,11 @@ class DelimitedReader(Reader):
         held: Lines | None = None  # ends inside a quoted cell, in the row that starts at `start`
         start: int | None = None
         for piece in pieces(source, self._size, order, self._dialect.skipped_lines):
-            lines = piece._replace(text=self._tidy(as_utf8(piece.text)))
+            lines = piece._replace(text=as_utf8(piece.text))
             if held is not None:
                 lines = held._replace(text=held.text + lines.text, is_last=piece.is_last)
             if held is None or b'"' in piece.text:
+                lines = lines._replace(text=self._tidy(lines.text))
                 start = self._quotes.open_record(lines)
             held = None if start is None else lines
             if held is None:
@@ -84,8 +86,7 @@ class DelimitedReader(Reader):
         if self._dialect.delimiter == " ":
             text = b"\n".join(b" ".join(line.split()) for line in text.split(b"\n"))
         if self._dialect.padded_quotes:
-            mark = self._dialect.delimiter.encode()
-            text = re.sub(re.escape(mark) + rb' +"', mark + b'"', text)
+            text = self._quoted_cell.sub(rb"\1\2", text)  # whole cells, so nothing inside one
         return text
 
     def _parse(self, lines: Lines) -> Parsed:

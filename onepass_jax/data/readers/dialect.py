@@ -13,6 +13,12 @@ from typing import NamedTuple
 
 from onepass_jax.core.errors import InputError, OnePassWarning
 from onepass_jax.data import levels
+from onepass_jax.data.readers.cells import (
+    NUMBER_LIKE,
+    column_of_cells,
+    is_word,
+    mostly_words,
+)
 from onepass_jax.data.readers.columns import loosely, unnamed
 from onepass_jax.data.readers.opening import HEAD_BYTES, OpenFile
 from onepass_jax.data.readers.reader import MISSING, Column, Options
@@ -28,17 +34,9 @@ _SAMPLE_CELLS = 200_000
 _TOP_ROWS = 50
 _LATER_LINES, _LATER_CELLS = 500, 5000  # of a later part, whose columns have their kinds already
 
-# Wider than what is read as a number, so that a column of "$1,200" or "15%" is refused with its
-# reason and does not become a thousand categories.
-_NUMBER_LIKE = re.compile(
-    r"['(]?[-+−]?[$€£¥]?\s?[-+−]?[.,]?\d[\d.,'’\s]*([eE][-+]?\d+)?\s?[%$€£]?[-)]?|[-+]?inf(inity)?",
-    re.IGNORECASE,
-)
 _DECIMAL_COMMA = re.compile(r"[-+]?[\d.]*,\d+([eE][-+]?\d+)?")
 _DECIMAL_POINT = re.compile(r"[-+]?\d*\.\d+([eE][-+]?\d+)?")
 _WHOLE_NUMBER = re.compile(r"[-+]?[0-9]{1,100}")
-_PADDED = re.compile(r"(?m)^0[0-9]+$")
-_LONG = re.compile(r"(?m)^[-+]?[0-9]{16,}$")
 
 
 class Dialect(NamedTuple):
@@ -88,17 +86,12 @@ def sniff(
     cells = _by_column(body, width)
     names = _names(source.name, heading, cells)
     columns = [
-        Column(
-            name or unnamed(position),
-            is_text=_is_text(cells[position]),
+        column_of_cells(name or unnamed(position), cells[position], text)._replace(
             is_filler=bool(re.fullmatch(r"Unnamed: 0(\.\d+)?", name))
             or (not name and not any(cells[position]) and (bool(heading) or position == width - 1))
             or (not name and heading is not None and position == 0),
-            is_padded=bool(_PADDED.search(joined)),
-            is_long=bool(_LONG.search(joined)) and "." not in joined,
-            is_blank=_MISSING.issuperset(cells[position]),
         )
-        for position, (name, joined) in enumerate(zip(names, map("\n".join, cells), strict=True))
+        for position, name in enumerate(names)
     ]
     numbers = [cells[at] for at, column in enumerate(columns) if not column.is_text]
     start = heading.next_line if heading else body[0].first_line
@@ -160,7 +153,7 @@ def _delimiter(text: str) -> str:
     def merit(delimiter: str) -> tuple[int, int, float]:
         rows = _rows(text, delimiter, max_cells=0, max_rows=_TOP_ROWS)
         width, share = _usual_width(rows)
-        numbers = sum(bool(_NUMBER_LIKE.fullmatch(cell)) for cell in _all_cells(rows[-5:]))
+        numbers = sum(bool(NUMBER_LIKE.fullmatch(cell)) for cell in _all_cells(rows[-5:]))
         if width < 2 or (delimiter == " " and not numbers):  # words have spaces of their own
             return int(delimiter == ","), 0, 0
         return (3, numbers, share) if share > 0.8 and delimiter != " " else (2, 0, share)
@@ -173,17 +166,6 @@ def _by_column(rows: list[_Row], width: int) -> list[tuple[str, ...]]:
     return list(zip(*full, strict=True)) if full else [()] * width
 
 
-def is_word(cell: str) -> bool:
-    return cell not in _MISSING and not _NUMBER_LIKE.fullmatch(cell)
-
-
-def _is_text(cells: tuple[str, ...]) -> bool:
-    """Whether words outnumber numbers."""
-    counts = collections.Counter(cell for cell in cells if cell not in _MISSING)
-    words = sum(count for cell, count in counts.items() if is_word(cell))
-    return 2 * words > counts.total()
-
-
 def _top(
     name: str, rows: list[_Row], width: int, options: Options, schema: Schema | None
 ) -> tuple[_Row | None, list[_Row]]:
@@ -191,7 +173,7 @@ def _top(
     mentioned = [options.target, *options.ignore, *options.categorical, *options.side.values()]
     if schema is not None:
         mentioned += [*(schema.numeric or ()), *schema.categories]
-    known = {loosely(x) for x in mentioned if isinstance(x, str) and not _NUMBER_LIKE.fullmatch(x)}
+    known = {loosely(x) for x in mentioned if isinstance(x, str) and not NUMBER_LIKE.fullmatch(x)}
     header = options.header
     if header is None and schema is not None and schema.columns:
         first = next((row for row in rows if len(row.cells) == width), rows[0])
@@ -204,7 +186,9 @@ def _top(
     heading, body = _guess_top(name, rows, width, header, known)
     if heading is not None:
         return heading, body
-    numeric = [not _is_text(cells) and any(cells) for cells in _by_column(body[:_TOP_ROWS], width)]
+    numeric = [
+        not mostly_words(cells) and any(cells) for cells in _by_column(body[:_TOP_ROWS], width)
+    ]
     start = rows.index(body[0])
     while start and not _is_title(rows[start - 1], numeric, schema, is_sure=header is False):
         start -= 1
@@ -229,7 +213,7 @@ def _is_unexpected_header(name: str, first: _Row, rows: list[_Row], schema: Sche
     """After training with no header, a row is data unless it has names where numbers belong."""
     below = _by_column(rows[rows.index(first) + 1 :][:_TOP_ROWS], len(first.cells))
     numeric = [
-        at for at, cells in enumerate(below) if set(cells) - _MISSING and not _is_text(cells)
+        at for at, cells in enumerate(below) if set(cells) - _MISSING and not mostly_words(cells)
     ]
     if not (schema.numeric and numeric) or _has_level(first, schema):
         return False
@@ -248,7 +232,9 @@ def _guess_top(
     name: str, rows: list[_Row], width: int, header: bool | None, known: set[str]
 ) -> tuple[_Row | None, list[_Row]]:
     below = _by_column(rows[min(len(rows) // 2, _TOP_ROWS) :][: 4 * _TOP_ROWS], width)
-    numeric = [at for at in range(width) if set(below[at]) - _MISSING and not _is_text(below[at])]
+    numeric = [
+        at for at in range(width) if set(below[at]) - _MISSING and not mostly_words(below[at])
+    ]
 
     def is_data(row: _Row) -> bool:
         if not numeric:
@@ -271,7 +257,7 @@ def _guess_top(
         header = best < start or _heads_its_columns(cells, rows[best + 1 :], bool(numeric))
         if best < start and len(cells) == width and cells[0]:
             words = [cells[at] for at in numeric if is_word(cells[at])]
-            if 0 < len(words) <= sum(bool(_NUMBER_LIKE.fullmatch(cells[at])) for at in numeric):
+            if 0 < len(words) <= sum(bool(NUMBER_LIKE.fullmatch(cells[at])) for at in numeric):
                 raise InputError(
                     f"{name}, line {rows[best].first_line + 1}: this may be a header, or data with "
                     f"the stray word {words[0]!r}. Mend the cell, or say which with the option "

@@ -5,7 +5,8 @@ import re
 import numpy as np
 
 from onepass_jax.core.errors import InputError
-from onepass_jax.data.readers.dialect import Dialect, is_word
+from onepass_jax.data.readers.cells import is_word
+from onepass_jax.data.readers.dialect import Dialect
 from onepass_jax.data.readers.lines import Lines
 
 _QUOTE, _NEWLINE = b'"\n'

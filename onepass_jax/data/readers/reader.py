@@ -10,10 +10,9 @@ import numpy as np
 from onepass_jax.core.errors import InputError, check_choice
 from onepass_jax.data.blocks import Block, Role
 from onepass_jax.data.readers.opening import OpenFile
-from onepass_jax.data.schema import Scale, Schema
+from onepass_jax.data.schema import Missing, Scale, Schema
 
 Format = Literal["libsvm", "csv", "parquet", "npy", "npz", "idx"]
-Missing = Literal["drop", "impute", "category", "error"]
 Decimal = Literal[".", ","]
 
 MISSING = (
@@ -30,8 +29,10 @@ class Column(NamedTuple):
     is_filler: bool = False  # row names, or an empty column with no name
     is_typed: bool = False  # so a missing cell is null, and the text "NA" is a word
     is_declared: bool = False  # its type says that it holds categories
-    is_padded: bool = False  # it holds whole numbers such as 007
+    is_spelled: bool = False  # its numbers, such as 007, keep their spelling as classes
+    is_code: bool = False  # as a feature, its numbers are categories, such as 02134
     is_long: bool = False  # it holds whole numbers with more digits than a float has
+    has_na_code: bool = False  # it holds codes such as EU and AS, of which NA may be one
     is_blank: bool = False  # its first cells are all missing, and so say nothing of its kind
 
 
@@ -64,7 +65,7 @@ class Options:
     header: bool | None = None
     ignore: Sequence[str | int] = ()
     categorical: Sequence[str | int] = ()
-    missing: Missing = "drop"
+    missing: Missing | None = None
     scale: Scale | None = None
     index_base: int | None = None
     labelled: bool = True
@@ -78,7 +79,8 @@ class Options:
     part: AsPart | None = None
 
     def __post_init__(self) -> None:
-        check_choice("missing", self.missing, get_args(Missing))
+        if self.missing is not None:
+            check_choice("missing", self.missing, get_args(Missing))
         if self.format is not None:
             check_choice("format", self.format, get_args(Format))
         if self.scale is not None:

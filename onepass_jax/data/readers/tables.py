@@ -8,12 +8,11 @@ import pyarrow.compute as pc
 
 from onepass_jax.core.errors import InputError
 from onepass_jax.data.blocks import Block, Cells, Role
+from onepass_jax.data.readers.cells import PLAIN_NUMBER
 from onepass_jax.data.readers.dialect import MAYBE_THOUSANDS, UNSURE
 from onepass_jax.data.readers.reader import KEY_NUMBER, MISSING, Layout, refuse_infinity
 from onepass_jax.data.schema import MAX_LABEL_LENGTH
 from onepass_jax.data.side_columns import ids_of_cells
-
-_NUMBER = r"(?i)^[-+]?(([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?|inf|infinity)$"
 
 
 def is_text(kind: pa.DataType) -> bool:
@@ -157,7 +156,7 @@ def _to_floats(
         plain = pc.replace_substring(plain, ".", "?")  # it may separate thousands: do not guess
     if decimal != ".":
         plain = pc.replace_substring(plain, ",", ".")
-    if (at := pc.index(pc.match_substring_regex(plain, _NUMBER), False).as_py()) >= 0:
+    if (at := pc.index(pc.match_substring_regex(plain, PLAIN_NUMBER.pattern), False).as_py()) >= 0:
         cell, place = named(at)
         mark = "comma" if decimal == "," else "point"
         mend = "Mend the cell or leave it empty"

@@ -82,13 +82,7 @@ def _sparse_matrix(X: scipy.sparse.sparray) -> Matrix:
 
 
 def _frame_matrix(frame: Frame) -> Matrix:
-    if frames.has_text(frame):
-        name = next(x for x in frames.headings(frame) if frames.has_text(frames.select(frame, [x])))
-        raise InputError(
-            f"Column {name!r} of X does not hold numbers, as it must here. Drop or encode it; or "
-            "give fit one whole frame, whose text columns then become categories."
-        )
-    if not frames.is_pandas(frame):
+    if not frames.is_pandas(frame) or frames.has_text(frame):
         return frames.to_numbers(frame)
     if any(dtype.kind == "c" for dtype in frame.dtypes):
         return frame.to_numpy(complex)  # to be refused as such an array is
@@ -147,7 +141,7 @@ def as_matrix(X: Features, feature_names: list[str] | None = None) -> Matrix:
 
 def as_column(name: str, values: ArrayLike, rows: int | None = None) -> np.ndarray:
     """A vector of numbers or strings with no missing entry."""
-    column = _array(values)
+    column = _array(frames.with_named_ranges(values))
     if column.ndim == 2 and column.shape[1] == 1:
         column = column[:, 0]
     if column.ndim != 1:

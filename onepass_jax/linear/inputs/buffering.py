@@ -104,7 +104,7 @@ def _joined(pieces: list[Chunk]) -> Chunk:
         matrices = [X if sp.issparse(X) else sp.csr_array(X, dtype=float) for X in matrices]
     else:
         matrices = [
-            X if X.shape[1] == width else np.pad(X, [(0, 0), (0, width - X.shape[1])])
+            X if X.shape[1] == width else np.pad(np.asarray(X), [(0, 0), (0, width - X.shape[1])])
             for X in matrices
         ]
     columns = {name: chained([getattr(x, name) for x in pieces]) for name in _COLUMNS}

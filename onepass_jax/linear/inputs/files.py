@@ -45,7 +45,8 @@ def as_stream(
         )
     options |= {} if memory is None else {"memory": memory}
     if not isinstance(X, Stream):
-        X = Stream(X, **options | ({"memory": frames.WHOLE} if is_frame(X) else {}))
+        options |= {"memory": frames.WHOLE} if is_frame(X) else {}
+        X = Stream(X, **options)
     elif options:
         raise InputError(f"X is a Stream, which has its own options. Give {min(options)} to it.")
     return side.attached(X)

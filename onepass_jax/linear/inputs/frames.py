@@ -142,9 +142,11 @@ def with_new_columns(X: Data, y: ArrayLike | None, side: Side, schema: Schema) -
     new = [name for name in new if not np.array_equal(np.asarray(X[name]), np.asarray(y))]
     if not new:
         return schema
-    schema, types = copy.deepcopy(schema), frames.to_arrow(X).schema
-    for name in new:
-        is_text = not frames.holds_numbers(types.field(name).type)
+    from onepass_jax.data.readers.typed import frame_columns  # which imports Arrow
+
+    schema, columns = copy.deepcopy(schema), frame_columns(frames.to_arrow(frames.select(X, new)))
+    for name, column in zip(new, columns, strict=True):
+        is_text = column.is_text or column.is_code
         if is_text or schema.columns or schema.categories:
             schema.add_column(name, is_text=is_text)
         else:

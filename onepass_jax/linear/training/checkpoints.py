@@ -17,7 +17,7 @@ from onepass_jax.linear.settings import Settings
 from onepass_jax.linear.training.epochs import Epoch
 from onepass_jax.linear.training.trainer import Trainer
 
-_KIND, _VERSION = "fit checkpoint", 2  # it has state that a reader of version 1 would pass over
+_KIND, _VERSION = "fit checkpoint", 3  # each adds state that an older reader would pass over
 _TILE_BYTES = 2**20
 # For the settings that are newer than a checkpoint.
 _DEFAULTS = {field.name: field.default for field in dataclasses.fields(Settings)}
