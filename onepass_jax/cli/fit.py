@@ -112,9 +112,11 @@ def fit(
     ] = None,
     weight: Annotated[str | None, typer.Option(metavar="COLUMN", help="Each row's weight.")] = None,
     groups: Annotated[
-        str | None,
+        list[str] | None,
         typer.Option(
-            metavar="COLUMN", help="Make the intervals robust to clusters with these ids."
+            metavar="COLUMN",
+            help="Make the intervals robust to clusters with these ids. Give it twice to "
+            "cluster two ways.",
         ),
     ] = None,
     ignore: Annotated[list[str] | None, _columns("Leave this column out.")] = None,
@@ -204,7 +206,7 @@ def fit(
         reference=_references(reference or []),
         **shared,
     )
-    stream = Side(weight, offset, groups).attached(stream)
+    stream = Side.beside(stream, weight, offset, groups).attached(stream)
     stream, _ = surveyed(stream, check_choice("loss", loss or "log", LOSSES), None)
     print(stream.schema, end="\n\n", file=sys.stderr)
     # What is to be kept is saved before the test file is read. With nothing to keep, `fit` takes

@@ -10,7 +10,8 @@ from onepass_jax.core.arrays import Matrix
 
 ArrowArray: TypeAlias = Any  # Arrow is imported only for files that need it
 Cells: TypeAlias = Any  # a column: numbers in NumPy, or text in an `ArrowArray`
-Role = Literal["offset", "sample_weight", "groups"]  # of a side column, as `fit` names it
+Role = Literal["offset", "sample_weight", "groups", "second_groups"]  # of a side column
+GROUP_ROLES: tuple[Role, ...] = ("groups", "second_groups")  # the second, to cluster two ways
 
 INDICATORS_KEPT_DENSE = 8  # for each text column; with more, sparse features take far less room
 

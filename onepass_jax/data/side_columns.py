@@ -11,7 +11,12 @@ from onepass_jax.core.errors import InputError
 from onepass_jax.data import levels
 from onepass_jax.data.blocks import ArrowArray, Role
 
-ROLES: dict[Role, str] = {"offset": "offset", "sample_weight": "weight", "groups": "group"}
+ROLES: dict[Role, str] = {
+    "offset": "offset",
+    "sample_weight": "weight",
+    "groups": "group",
+    "second_groups": "second group",
+}
 
 _WHOLE_NUMBER = re.compile(r"(0|-?[1-9][0-9]{0,18})(\.0+)?")
 _TIME = re.compile(r"(\d{4}-\d\d-\d\d)[ T](\d\d:\d\d:\d\d)(?:(\.\d*[1-9])0*|\.0+)?")

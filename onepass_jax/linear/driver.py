@@ -115,7 +115,8 @@ def fit(
         intervals_for: Give intervals for these features alone, by name or by place from 0, which
             allows far more features. A text column's name stands for all its levels.
         groups: An id for each row, if only different groups are independent. The
-            intervals are then cluster-robust.
+            intervals are then cluster-robust. To cluster two ways, give two columns: a list of
+            their names or of their values, or a frame or an array.
         checkpoint: A file to save the progress in. If it exists, the fit goes on from it.
         checkpoint_seconds: The least time between two saves, which are made between chunks.
         eta0: SGD's gain after t steps is eta0/(1 + l2·eta0·t)^power. By default eta0 is searched
@@ -186,7 +187,8 @@ def fit(
         raise InputError("target names a column of a file or a frame. Give one, and no y.")
     given = {"target": target, "categorical": categorical, "ignore": ignore, "missing": missing}
     options = {name: value for name, value in given.items() if value is not None}
-    side = Side(sample_weight, offset, groups).by_name(frame_of(X), holds_target=y is None)
+    side = Side.beside(X, sample_weight, offset, groups)
+    side = side.by_name(frame_of(X), holds_target=y is None)
     is_loss_assumed = loss is None and classes is None
     if files.holds_targets(X, y, target):
         stream = files.as_stream(X, y, side, memory, **options)
@@ -241,7 +243,7 @@ def fit(
     outcome = _run(trainer, source, first_pass, 1 if holds_rows else epochs, recorder, saver)
 
     names = schema.feature_names
-    found = trainer.intervals_at(outcome.theta, names)
+    outcome, found = trainer.with_intervals(outcome, names)
     state = None if holds_rows else trainer.state()
     model = LinearModel(
         trainer.settings,

@@ -180,9 +180,18 @@ class LinearModel:
         """The coefficients' standard errors, then the intercept's; None without intervals.
 
         With `intervals_for` it has those columns, in that order. With more than two classes it has
-        a row for each.
+        a row for each. It is NaN for the columns in `aliased`.
         """
         return None if self._intervals is None else self._by_class(self._intervals.stderr)
+
+    @property
+    def aliased(self) -> list[str]:
+        """The columns that a fit with intervals left out, as combinations of earlier ones.
+
+        Their coefficients are 0, and the others are those of a fit without them.
+        """
+        names = parameters.column_names(self.feature_names, len(self._outcome.theta) - 1)
+        return [names[j] for j in self._intervals.aliased] if self._intervals else []
 
     def _by_class(self, values: np.ndarray) -> np.ndarray:
         outputs = self._outcome.theta.shape[1]
@@ -209,6 +218,8 @@ class LinearModel:
 
     def conf_int(self, level: float = 0.95) -> np.ndarray:
         """The bounds estimate ± z·stderr: a pair for each entry of `stderr`.
+
+        With K groups, z is a quantile of Student's t with K − 1 degrees of freedom.
 
         Examples:
             >>> from onepass_jax import fit
@@ -240,7 +251,7 @@ class LinearModel:
         return self._intervals.doubts if self._intervals else []
 
     def summary(self, level: float = 0.95) -> Summary:
-        """A table of the estimates; with intervals, also their standard errors and z tests.
+        """A table of the estimates; with intervals, also their standard errors and tests.
 
         Its `to_frame()` gives a pandas frame.
         """
@@ -248,10 +259,11 @@ class LinearModel:
         title = "Estimates" if found is None else "Plug-in intervals"
         title += f": {self.loss} loss, l2 = {self.l2:g}, {self.examples:,} rows"
         if found is not None and found.groups is not None:
-            title += f" in {found.groups:,} groups"
+            second = f" and {found.second_groups:,}" if found.second_groups else ""
+            title += f" in {found.groups:,}{second} groups"
         if self.schema.scale:
             title += f", features scaled ({self.schema.scale})"
-        return summary.table(title, self.estimates(level), level, self.notes)
+        return summary.table(title, self.estimates(level), level, found)
 
     def _take_candidates(self, entries: list[Entry]) -> None:
         for learner, outcome, test_loss in entries:
@@ -360,7 +372,7 @@ class LinearModel:
                 "on all the rows."
             )
         recorder = Recorder(list(self.history), test=None, track_cost=False)
-        side = Side(sample_weight, offset, groups)
+        side = Side.beside(X, sample_weight, offset, groups)
         schema = frames.with_new_columns(X, y, side, self.schema)
         if files.holds_targets(X, y, schema.target):
             stream = files.as_stream(X, y, side.to_learn(schema))
@@ -384,7 +396,7 @@ class LinearModel:
             return self
         schema = source.schema if source.schema is not None and was_read else schema
         names = schema.feature_names
-        self._intervals, self._outcome = trainer.intervals_at(outcome.theta, names), outcome
+        self._outcome, self._intervals = trainer.with_intervals(outcome, names)
         self._schema, self.feature_names = schema if was_read or self._schema else None, names
         self._state, self.history = trainer.state(), recorder.history
         self.examples, self.candidates = self.examples + trainer.pass_rows, []

@@ -39,8 +39,8 @@ def save(path: PathLike, fields: Mapping[str, Any]) -> None:
         "progressive": fields["_progressive"],
     }
     if found is not None:
-        arrays["covariance"], arrays["effective_examples"], groups, doubts, columns = found
-        metadata["intervals"] = {"groups": groups, "doubts": doubts, "columns": columns}
+        facts = metadata["intervals"] = found._asdict()
+        arrays |= {name: facts.pop(name) for name in ("covariance", "effective_examples")}
     save_archive(path, kind=_KIND, version=_VERSION, metadata=metadata, arrays=arrays)
 
 

@@ -1,7 +1,6 @@
 """A model's estimates by name: as columns, as a table to read, and as a frame."""
 
 import math
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 import numpy as np
@@ -31,17 +30,23 @@ class Summary(Table):
 
 
 def interval_columns(intervals: Intervals, estimates: np.ndarray, level: float) -> Columns:
-    """Where a standard error is 0 or infinite there is no test, and `z` and `p` are NaN."""
+    """The estimates with their tests. What is not defined is NaN, as for a column that is left out.
+
+    The statistic is under "z" even where it is held against Student's t.
+    """
     errors, (lower, upper) = intervals.stderr, intervals.bounds(estimates, level).T
-    z = (estimates / np.where((errors > 0) & (errors < math.inf), errors, math.nan)).tolist()
-    tests = {"z": z, "p": [math.erfc(abs(value) / math.sqrt(2)) for value in z]}
-    return {"stderr": errors.tolist(), **tests, "lower": lower.tolist(), "upper": upper.tolist()}
+    z = estimates / np.where((errors > 0) & (errors < math.inf), errors, math.nan)
+    columns = {"coef": np.where(np.isnan(errors), math.nan, estimates), "stderr": errors, "z": z}
+    columns |= {"p": intervals.p_values(z), "lower": lower, "upper": upper}
+    return {key: values.tolist() for key, values in columns.items()}
 
 
-def table(title: str, columns: Columns, level: float, notes: Sequence[str]) -> Summary:
+def table(title: str, columns: Columns, level: float, intervals: Intervals | None) -> Summary:
     """With the headings that statsmodels has."""
     tail = (1 - level) / 2
-    headings = {"name": "", "stderr": "std err", "p": "P>|z|"}
+    notes = intervals.doubts if intervals else []
+    statistic = "t" if intervals and intervals.groups else "z"
+    headings = {"name": "", "stderr": "std err", "z": statistic, "p": f"P>|{statistic}|"}
     headings |= {"lower": f"[{tail:g}", "upper": f"{1 - tail:g}]"}
 
     def cells(key: str) -> list[str]:

@@ -124,7 +124,7 @@ def test_groups_may_come_in_order_and_span_a_saved_model(tmp_path):
     first = fit(X[:70_001], y[:70_001], loss="squared", groups=groups[:70_001], shuffle=False)
     first.save(tmp_path / "model")
     model = op.LinearModel.load(tmp_path / "model")
-    with pytest.raises(op.InputError, match="earlier rows had groups"):
+    with pytest.raises(op.InputError, match="earlier rows had groups, and these have no"):
         model.partial_fit(X[70_001:], y[70_001:])
     model.partial_fit(X[70_001:], y[70_001:], groups=groups[70_001:].astype(str))
     expected = sm.OLS(y, np.c_[X, np.ones(len(y))]).fit("pinv", "cluster", {"groups": groups})
@@ -215,26 +215,6 @@ def test_one_against_the_rest_gives_each_class_its_own_widths():
     y, options = np.digitize(y, [-0.5, 0.5]), {"loss": "squared-hinge", "method": "batch"}
     alone = [fit(X[:, :3], y == label, **options).stderr for label in range(3)]
     np.testing.assert_allclose(fit(X[:, :3], y, **options).stderr, alone, rtol=1e-3)
-
-
-def test_collinear_columns_are_named_and_the_others_keep_their_widths():
-    X, y = misspecified("squared", rows=9000)
-    frame = pd.DataFrame(X, columns=list("abcd")).assign(twice=2 * X[:, 1], unused=0.0)
-    with pytest.warns(op.OnePassWarning, match="infinite intervals: b, twice, unused\\."):
-        model = fit(frame, y, loss="squared")
-    assert np.isinf(model.stderr).tolist() == [False, True, False, False, True, True, False]
-    expected = reference(X, y, "squared").bse
-    np.testing.assert_allclose(model.stderr[[0, 2, 3, 6]], expected[[0, 2, 3, 4]], rtol=0.05)
-    assert "b, twice, unused" in model.summary()
-    with pytest.warns(op.OnePassWarning, match="l2 alone.*: b, twice\\."):
-        fit(frame.drop(columns="unused"), y, loss="squared", l2=1e-6)
-
-
-@pytest.mark.parametrize("column", [lambda x: np.full(len(x), 0.1), lambda x: 1.0 - (x > 3)])
-def test_columns_that_add_up_to_the_intercept_are_named(column):
-    X, y = misspecified("squared", rows=5000)
-    with pytest.warns(op.OnePassWarning, match="infinite intervals: (x0, )?x1, intercept"):
-        fit(np.c_[X[:, 0] > 3, column(X[:, 0])], y, loss="squared")
 
 
 def test_doubtful_intervals_bring_a_warning():
@@ -331,7 +311,7 @@ def test_an_exact_fit_is_not_taken_for_sorted_rows():
 def test_a_later_column_with_no_name_is_given_one():
     X, y = misspecified("squared", rows=500)
     model = fit(pd.DataFrame(X[:, :2], columns=["a", "b"]), y, loss="squared")
-    lines = str(model.partial_fit(X[:, :3], y).summary()).splitlines()
+    lines = str(model.partial_fit(scipy.sparse.csr_array(X[:, :3]), y).summary()).splitlines()
     assert [line.split()[0] for line in lines[2:]] == ["a", "b", "x2", "intercept"]
 
 

@@ -212,12 +212,15 @@ def test_named_columns_beside_an_absorbed_factor_have_the_intervals_of_statsmode
 
 
 @pytest.mark.usefixtures("small_blocks")
-def test_a_column_that_a_factor_absorbs_gets_an_infinite_interval():
+def test_a_column_that_a_factor_absorbs_is_left_out():
     X, z = table(6000)
-    X = scipy.sparse.hstack([X, (X[:, 2:301] @ np.cos(np.arange(299)))[:, None]], "csr")
-    with pytest.warns(op.OnePassWarning, match="infinite intervals: x306\\."):
-        model = op.fit(X, targets(z, "squared"), loss="squared", l2=0, intervals_for=[0, 306])
-    assert np.isinf(model.stderr).tolist() == [False, True]
+    more = scipy.sparse.hstack([X, (X[:, 2:301] @ np.cos(np.arange(299)))[:, None]], "csr")
+    y, options = targets(z, "squared"), {"loss": "squared", "l2": 0}
+    with pytest.warns(op.OnePassWarning, match="Left out.*: x306\\."):
+        model = op.fit(more, y, intervals_for=[0, 306], **options)
+    without = op.fit(X, y, intervals_for=0, **options)
+    np.testing.assert_allclose(model.stderr, [*without.stderr, np.nan], rtol=1e-3)
+    np.testing.assert_allclose(model.coef, [*without.coef, 0], atol=1e-5)
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 
 from onepass_jax.core.errors import InputError
 from onepass_jax.data import levels
-from onepass_jax.data.blocks import Role
+from onepass_jax.data.blocks import GROUP_ROLES, Role
 from onepass_jax.data.readers.reader import MISSING, Column, Layout, Options
 from onepass_jax.data.schema import REFERENCE, Schema
 from onepass_jax.data.side_columns import ROLES
@@ -71,15 +71,15 @@ def arrange(
     }
     if target is not None and schema.labels is not None:
         known[target] = schema.labels.keys()
-    if "groups" in side:
-        known.setdefault(side["groups"], MISSING if columns[side["groups"]].is_typed else ())
+    for at in (side[role] for role in GROUP_ROLES if role in side):
+        known.setdefault(at, MISSING if columns[at].is_typed else ())
     settles = is_new or (options.part is not None and options.part.is_new)
     literal = {}
     for at, words in known.items():
         marks = {
             mark for mark in MISSING[1:] if mark in words or (settles and columns[at].is_typed)
         }
-        is_open = settles or names[at] in schema.folded or at == side.get("groups")
+        is_open = settles or names[at] in schema.folded or at in map(side.get, GROUP_ROLES)
         literal[at] = frozenset(marks | {"NA"} if is_open and columns[at].has_na_code else marks)
     is_coded = target is not None and (columns[target].is_spelled or columns[target].is_long)
     text_target = schema.labels is not None
@@ -167,7 +167,7 @@ def _new_schema(
     side = {role: finder.find(column) for role, column in options.side.items()}
     as_they_stand = {finder.find(column) for column in options.categorical}
     text = as_they_stand | {position for position in usable if columns[position].is_declared}
-    also_feature = text & {side.get("groups")}
+    also_feature = text & {*map(side.get, GROUP_ROLES)}
     ignored = {*map(find, options.ignore), *set(side.values()) - also_feature}
     text |= {finder.find(column) for column in (options.part.text if options.part else ())}
     text |= {position for position in usable if columns[position].is_text}

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple, get_args
 import numpy as np
 
 from onepass_jax.core.errors import InputError, check_choice
-from onepass_jax.data.blocks import Block, Role
+from onepass_jax.data.blocks import GROUP_ROLES, Block, Role
 from onepass_jax.data.readers.opening import OpenFile
 from onepass_jax.data.schema import Missing, Scale, Schema
 
@@ -161,7 +161,7 @@ class Layout(NamedTuple):
     def words(self) -> set[int | None]:
         """The columns whose cells are taken as they are spelled."""
         target = self.target if self.text_target else None
-        return {*self.text.values(), target, self.side.get("groups")}
+        return {*self.text.values(), target, *map(self.side.get, GROUP_ROLES)}
 
 
 class Parsed(NamedTuple):

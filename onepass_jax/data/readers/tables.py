@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from onepass_jax.core.errors import InputError
-from onepass_jax.data.blocks import Block, Cells, Role
+from onepass_jax.data.blocks import GROUP_ROLES, Block, Cells, Role
 from onepass_jax.data.readers.cells import PLAIN_NUMBER
 from onepass_jax.data.readers.dialect import MAYBE_THOUSANDS, UNSURE
 from onepass_jax.data.readers.reader import KEY_NUMBER, MISSING, Layout, refuse_infinity
@@ -83,7 +83,7 @@ def _block(
         target = numbers([layout.target])[:, 0]
     side: dict[Role, Cells] = {}
     for role, at in layout.side.items():
-        if role == "groups":
+        if role in GROUP_ROLES:
             cells = column(at)
             kind = cells.type.value_type if pa.types.is_dictionary(cells.type) else cells.type
             cells = to_levels(cells, layout.literal[at]) if is_text(kind) else _decoded(cells)

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from onepass_jax.core.errors import InputError
-from onepass_jax.data.blocks import ArrowArray
+from onepass_jax.data.blocks import GROUP_ROLES, ArrowArray
 from onepass_jax.data.frames import ArrowTable, holds_numbers
 from onepass_jax.data.readers.cells import PLAIN_NUMBER, column_of_cells
 from onepass_jax.data.readers.columns import arrange, unnamed
@@ -57,7 +57,7 @@ def _spelled_numbers(cells: ArrowArray) -> list[str]:
 def check_types(name: str, fields: pa.Schema, layout: Layout) -> None:
     """Refuse a column in use that holds neither numbers nor text."""
     as_categories = {at for column, at in layout.text.items() if column in layout.declared}
-    as_categories |= {at for role, at in layout.side.items() if role == "groups"}
+    as_categories |= {at for role, at in layout.side.items() if role in GROUP_ROLES}
     for position in layout.used:
         kind, remedy = _value_type(fields.field(position)), "Convert it"
         if pa.types.is_temporal(kind):

@@ -31,7 +31,7 @@ class Chunk(NamedTuple):
     first_row: RowNumbers = 0  # its place in a stream, for messages
     feature_names: list[str] | None = None
     offset: np.ndarray | None = None  # a known part of each row's score
-    groups: np.ndarray | None = None  # an int64 id for each row, the same in every chunk
+    groups: np.ndarray | None = None  # an int64 id or a pair for each row, alike in every chunk
     buffered_targets: np.ndarray | None = None  # the distinct ones of the buffer that it came from
 
     @property
@@ -190,8 +190,33 @@ def _for_each_row(name: str, values: ArrayLike, rows: int) -> ArrayLike:
     return np.full(rows, array) if array.ndim == 0 else array
 
 
+class TwoWays(NamedTuple):
+    """Two columns of ids to cluster by. Each is a value for every row, or a column's name."""
+
+    first: ArrayLike
+    second: ArrayLike
+
+    @classmethod
+    def of(cls, groups: Any) -> "TwoWays | None":
+        """From a frame or an array of two columns, or a pair of arrays; None from anything else."""
+        if isinstance(groups, cls):
+            return groups
+        if getattr(groups, "shape", ())[1:] == (2,):
+            if frames.is_frame(groups):  # by way of NumPy, long ids would be rounded to floats
+                return cls(*(groups[name] for name in frames.headings(groups)))
+            return cls(groups[:, 0], groups[:, 1])
+        is_pair = isinstance(groups, list | tuple) and len(groups) == 2
+        return cls(*groups) if is_pair and any(map(np.ndim, groups)) else None
+
+
 def as_groups(groups: ArrayLike, rows: int) -> np.ndarray:
-    """An int64 id for each row, which is the same as a file's column would give."""
+    """An int64 id for each row, the same as a file's column would give; or a pair of them."""
+    if both := TwoWays.of(groups):
+        return np.column_stack([_ids(column, rows) for column in both])
+    return _ids(groups, rows)
+
+
+def _ids(groups: ArrayLike, rows: int) -> np.ndarray:
     groups = _for_each_row("groups", groups, rows) if isinstance(groups, str) else groups
     if getattr(groups, "shape", ())[1:] == (1,):
         groups = np.asarray(groups)[:, 0]

@@ -13,6 +13,8 @@ def check_indexes(**arguments: Any) -> None:
     They are not aligned, since `reset_index` on just one of them gives the same labels to other
     rows: neither labels nor positions can be trusted.
     """
+    if isinstance(both := arguments.get("groups"), list | tuple) and len(both) == 2:
+        arguments |= {"groups[0]": both[0], "groups[1]": both[1]}
     indexes = [(name, x.index) for name, x in arguments.items() if hasattr(x.__class__, "iloc")]
     for name, index in indexes[1:]:
         other, expected = indexes[0]

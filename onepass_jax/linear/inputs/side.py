@@ -7,13 +7,17 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from onepass_jax.core.errors import InputError
-from onepass_jax.data.blocks import Role
-from onepass_jax.data.frames import Frame, has_text, select
+from onepass_jax.data.blocks import GROUP_ROLES, Role
+from onepass_jax.data.frames import Frame, has_text, headings, is_frame, select
 from onepass_jax.data.passes import Encoded
+from onepass_jax.data.readers.listing import is_paths
 from onepass_jax.data.schema import Schema
 from onepass_jax.data.streams import Stream, frame_of, with_side_columns
-from onepass_jax.linear.inputs.arrays import Chunk, as_chunk
+from onepass_jax.linear.inputs.arrays import Chunk, TwoWays, as_chunk, as_groups
 from onepass_jax.linear.inputs.series import check_indexes, own_column
+
+_MOST_NAMES = 4  # a longer list of text is taken for ids
+_ROLES: tuple[Role, ...] = ("sample_weight", "offset", *GROUP_ROLES)
 
 
 class Side(NamedTuple):
@@ -25,15 +29,36 @@ class Side(NamedTuple):
 
     sample_weight: ArrayLike | None = None
     offset: ArrayLike | None = None
-    groups: ArrayLike | None = None
+    groups: Any = None  # as the others, or `TwoWays` of such
     may_lack: tuple[Role, ...] = ()
 
+    @classmethod
+    def beside(
+        cls, X: object, weight: ArrayLike | None, offset: ArrayLike | None, groups: ArrayLike | None
+    ) -> Self:
+        """As users give them. As `groups`, a short list of text names columns, if X has any."""
+        is_short = isinstance(groups, list | tuple) and 0 < len(groups) <= _MOST_NAMES
+        listed = cast(list[Any], groups) if is_short else [None]
+        are_ids = len(listed) == getattr(X, "shape", [None])[0]
+        if is_frame(X):
+            are_names = not are_ids or all(x in headings(X) for x in listed if isinstance(x, str))
+        else:
+            are_names = isinstance(X, Stream) or is_paths(X)
+        if not (are_names and all(isinstance(name, str) for name in listed)):
+            return cls(weight, offset, groups)
+        if len(listed) > 2 or len(set(listed)) < len(listed):
+            raise InputError(f"groups names {listed}. Give one column, or two different ones.")
+        return cls(weight, offset, TwoWays(*listed) if len(listed) == 2 else listed[0])
+
     def _given(self) -> dict[Role, ArrayLike]:
-        pairs = zip(self._fields, self[:3], strict=False)
-        return {cast(Role, role): value for role, value in pairs if value is not None}
+        groups = TwoWays.of(self.groups) or (self.groups, None)
+        pairs = zip(_ROLES, (self.sample_weight, self.offset, *groups), strict=True)
+        return {role: value for role, value in pairs if value is not None}
 
     def _changed(self, values: Mapping[Role, Any]) -> Self:
-        return self._replace(**cast(dict[str, Any], values))
+        weight, offset, first, second = map({**self._given(), **values}.get, _ROLES)
+        groups = first if second is None else TwoWays(cast(ArrayLike, first), second)
+        return self._replace(sample_weight=weight, offset=offset, groups=groups)
 
     @property
     def names(self) -> dict[Role, str]:
@@ -46,13 +71,15 @@ class Side(NamedTuple):
         rest. So they are named only where they are a whole table's numeric ids.
         """
         names = {role: own_column(frame, values) for role, values in self._given().items()}
-        if names.get("groups") and (not holds_target or has_text(select(frame, [names["groups"]]))):
-            del names["groups"]
+        for role in GROUP_ROLES:
+            if (name := names.get(role)) and (not holds_target or has_text(select(frame, [name]))):
+                del names[role]
         return self._changed({role: name for role, name in names.items() if name is not None})
 
     def to_learn(self, schema: Schema) -> Self:
         """With the columns that training had, where nothing is given in their place."""
-        return self._changed({**schema.side, **self._given()})
+        own = {*self._given(), *(() if self.groups is None else GROUP_ROLES)}
+        return self._changed({role: name for role, name in schema.side.items() if role not in own})
 
     def to_evaluate(self, schema: Schema) -> Self:
         """Likewise; but rows to test on need no groups, and may have no weights."""
@@ -66,14 +93,16 @@ class Side(NamedTuple):
         check_indexes(X=frame, **cast(dict[str, Any], values))
         rows = None if frame is None else frame.shape[0]
         for role, value in values.items():
-            if rows is None and (np.ndim(value) or role == "groups"):
+            if rows is None and (np.ndim(value) or role in GROUP_ROLES):
                 raise InputError(
                     f"An array cannot be matched to the rows of a file. Give {role} as the name "
                     "of a column, or read the file into a frame."
                 )
         count = 1 if rows is None else rows
-        checked = as_chunk(np.empty((count, 0)), np.zeros(count), *Side()._changed(values)[:3])
-        given = Side(checked.weights, checked.offset, checked.groups)._given()
+        weights, offset = values.get("sample_weight"), values.get("offset")
+        checked = as_chunk(np.empty((count, 0)), np.zeros(count), weights, offset)
+        given = Side(checked.weights, checked.offset)._given()
+        given |= {role: as_groups(values[role], count) for role in GROUP_ROLES if role in values}
         return with_side_columns(
             stream, self.names, {role: np.asarray(x) for role, x in given.items()}, self.may_lack
         )
@@ -81,4 +110,4 @@ class Side(NamedTuple):
 
 def chunk_of(encoded: Encoded) -> Chunk:
     X, y, side = encoded
-    return as_chunk(X, y, side.get("sample_weight"), side.get("offset"), side.get("groups"))
+    return as_chunk(X, y, *Side()._changed(side)[:3])

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from onepass_jax.linear.common import grams
-from onepass_jax.linear.intervals.sandwich import GroupSums, Sandwich
+from onepass_jax.linear.intervals.clusters import GroupSums
+from onepass_jax.linear.intervals.sandwich import Sandwich
 
 _TILE = 4096  # rows
 _LEAST_SHARE = 0.1  # of the curvature that a correction may leave, lest noise make it negative

@@ -5,23 +5,25 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import scipy.sparse
+import scipy  # loads scipy.special on first use
 
 from onepass_jax.core.errors import DivergenceError, OnePassWarning, check_level
 from onepass_jax.core.numbers import normal_quantile
-from onepass_jax.linear.common import grams
 from onepass_jax.linear.common.design import AnyMatrix
 from onepass_jax.linear.common.learner import TOO_LARGE
-from onepass_jax.linear.common.losses import Loss
-from onepass_jax.linear.intervals import parameters
+from onepass_jax.linear.intervals import aliasing, freedom, parameters
+from onepass_jax.linear.intervals.bread import solved, uncentring
+from onepass_jax.linear.intervals.clusters import GroupSums
 from onepass_jax.linear.intervals.correction import Correction
-from onepass_jax.linear.intervals.sandwich import GroupSums, Sandwich
+from onepass_jax.linear.intervals.freedom import Freedom
+from onepass_jax.linear.intervals.sandwich import Sandwich
 
-_COLLINEAR = 1e-11  # an eigenvalue of H with a unit diagonal: columns that agree to 5 digits
-_TOLERANCE = 1e-9  # of a solve with a sparse H
-_FEW = 10  # rows to a parameter, the usual rule of thumb; groups need three times as many
+_FEW = 10  # rows to a parameter, the usual rule of thumb; and groups
 _DOUBTS_OF_COLUMNS = (
-    "Collinear or constant, so given infinite intervals: {}. Drop the redundant columns.",
+    "Left out, as constant or a linear combination of other columns: {}. Their coefficients are "
+    "set to 0, and the others are those of a fit without them.",
+    "So nearly collinear that rounding hides how they differ, or where the loss has no curvature, "
+    "so given infinite intervals: {}. Centre them, or drop some.",
     "Collinear, so told apart by l2 alone, and their intervals say nothing of each one's own "
     "effect: {}. Drop the redundant columns.",
     f"Not zero in under {_FEW} rows, so their intervals are too short: {{}}. Merge or drop them.",
@@ -33,39 +35,66 @@ _DOUBTS_OF_COLUMNS = (
     "for the usual coefficients: {}. Pass l2=0 (--l2 0) for those.",
     "The estimate moved far during the pass, as it does if the rows are sorted, so the widths of "
     "these intervals are off: {}. Shuffle the rows, or add an epoch.",
+    "Their variance by two columns of groups comes out negative, so they have the larger of those "
+    "by each column alone: {}.",
 )
 
 
 class Intervals(NamedTuple):
     """For some columns: as a rule the features, then the intercept. Classes come one by one."""
 
-    covariance: np.ndarray  # infinite on the diagonal where the rows settle nothing
+    # Its diagonal is infinite where the rows settle nothing, and NaN for a column that is left out.
+    covariance: np.ndarray
     effective_examples: np.ndarray
-    groups: int | None
+    groups: int | None  # how many
     doubts: list[str]
     columns: list[int]  # of (1, X)
+    second_groups: int | None = None  # how many by the second column of ids
+
+    @property
+    def degrees_of_freedom(self) -> int | None:
+        """Of Student's t: one less than the fewer groups. None stands for the normal law."""
+        if self.groups is None:
+            return None
+        return max(min(self.groups, self.second_groups or self.groups) - 1, 1)
 
     @property
     def stderr(self) -> np.ndarray:
         return np.sqrt(np.diag(self.covariance))
 
+    @property
+    def aliased(self) -> list[int]:
+        """Those of `columns` that are left out."""
+        return [j for j, error in zip(self.columns, self.stderr, strict=False) if np.isnan(error)]
+
     def bounds(self, estimates: np.ndarray, level: float) -> np.ndarray:
         if check_level(level) < 0.5:
             message = f"level is the coverage, and is {level:g}. Did you mean {1 - level:g}?"
             warnings.warn(message, OnePassWarning, stacklevel=3)
-        half = normal_quantile(level) * self.stderr
-        return np.column_stack([estimates - half, estimates + half])
+        df = self.degrees_of_freedom
+        factor = scipy.special.stdtrit(df, (1 + level) / 2) if df else normal_quantile(level)
+        return np.column_stack([estimates - factor * self.stderr, estimates + factor * self.stderr])
+
+    def p_values(self, statistics: np.ndarray) -> np.ndarray:
+        """Two-sided, for estimates over their standard errors."""
+        df, low = self.degrees_of_freedom, -abs(statistics)
+        return 2 * (scipy.special.stdtr(df, low) if df else scipy.special.ndtr(low))
 
 
 class _Variances(NamedTuple):
     covariance: np.ndarray
     independent: np.ndarray  # its diagonal, were the rows independent
     is_rough: np.ndarray  # whether each variance may be a tenth off, and so its interval 5%
-    groups: GroupSums | None
+    is_negative: np.ndarray  # whether clustering two ways made it so
 
 
-def from_sums(sandwich: Sandwich, features: Sequence[str] | None) -> Intervals:
-    """H⁻¹GH⁻¹ for the penalised cost, from a finished sandwich."""
+def from_sums(
+    sandwich: Sandwich, theta: np.ndarray, features: Sequence[str] | None
+) -> tuple[np.ndarray, Intervals]:
+    """θ with its aliased columns left out, and H⁻¹GH⁻¹ for the penalised cost.
+
+    The sandwich must be finished at `theta`.
+    """
     sums, settings, outputs = sandwich.sums, sandwich.settings, sandwich.loss.outputs
     hessian = sums.hessian
     if not np.isfinite([hessian.sum(), sums.spread.sum()]).all():
@@ -73,101 +102,80 @@ def from_sums(sandwich: Sandwich, features: Sequence[str] | None) -> Intervals:
     shown = parameters.columns_shown(settings, features, sandwich.columns - 1, outputs)
     places = (shown * outputs + np.arange(outputs)[:, None]).ravel()
     l2 = settings.l2 * (np.arange(len(sums.theta)) >= outputs)
-    shrink, contrasts = l2 * sums.theta, _contrasts(sandwich, shown)
-    free_bread, collinear = bread, unsettled = _solved(sandwich, 0 * l2, contrasts)
+    shrink, contrasts = l2 * sums.theta, uncentring(sandwich, shown)
+    free_bread, collinear = solved(sandwich, 0 * l2, contrasts)
+    is_aliased = np.zeros(len(shown), bool)
+    if collinear.any():
+        is_aliased, contrasts, move = aliasing.left_out(sandwich, shown)
+        free_bread, collinear = solved(sandwich, 0 * l2, contrasts)
+        theta = theta + move[: len(theta)]
+        theta[0] -= sums.centre @ move
+        theta[shown[is_aliased]] = 0
+    bread, unsettled = free_bread, collinear
     if settings.l2:
-        bread, unsettled = _solved(sandwich, l2 * sums.mass, contrasts)
-    unsettled = unsettled | (hessian.diagonal()[places] == 0)
+        bread, unsettled = solved(sandwich, l2 * sums.mass, contrasts)
+    aliased = np.tile(is_aliased, outputs)
+    unsettled = (unsettled | (hessian.diagonal()[places] == 0)) & ~aliased
 
     endless = _endless(sandwich, bread)
-    covariance, independent, rough, groups = _variances(sandwich, bread, l2)
+    covariance, independent, rough, negative = _variances(sandwich, bread, l2)
     rows = round(sums.mass * (sums.unit or 1)) if settings.frequency_weights else sums.rows
-    fitted = _fitted(sandwich, l2, None) if sandwich.is_wide else 0
-    if sandwich.is_wide:  # residuals are too small, by the share of the rows that weights take up
-        independent = independent * rows / max(rows - fitted, 1)
-        covariance = covariance * rows / max(rows - _fitted(sandwich, l2, groups), 1)
-    count = None if groups is None else len(groups.ids)
-    infinite = unsettled | endless | (count == 1)
+    groupings = GroupSums.merged(sums.by_group).by_each_column() if sums.by_group else []
+    free = freedom.counted(sandwich, rows, shown[is_aliased], groupings)
+    others = bread[~np.tile(free.is_spent[shown], outputs)]
+    counts = [_count(groups, others, free.singletons) for groups in groupings]
+    # Residuals are too small, by the share of the rows that the weights take up.
+    widening = max(free.rows, 1) / max(free.rows - free.weights, 1) if sandwich.is_wide else 1
+    independent = independent * widening
+    covariance = covariance * (_widening_for_groups(free, min(counts)) if counts else widening)
+    is_saturated = not settings.l2 and free.rows * outputs <= free.weights  # no residual is left
+    infinite = unsettled | endless | (1 in counts) | is_saturated
     variances = np.where(infinite, np.inf, np.maximum(np.diag(covariance), 0))
+    variances[aliased] = np.nan
     covariance[infinite] = covariance[:, infinite] = 0
     np.fill_diagonal(covariance, variances)
     ratio = np.divide(independent, variances, out=np.ones(len(places)), where=variances > 0)
 
     names = parameters.column_names(features, sandwich.columns - 1)
-    rare = (np.tile(sums.entries[shown], outputs) < _FEW) & ~collinear & (rows > _FEW)
+    rare = (np.tile(sums.entries[shown], outputs) < _FEW) & ~collinear & ~aliased & (rows > _FEW)
     step = bread @ (sums.gradient - sums.pull + sums.mass * shrink)
     astray = (step**2 > variances) & (settings.method == "asgd")  # the others say so themselves
     # The move is that of a Newton step to the optimum with no penalty.
     shrunk = ((free_bread @ (sums.mass * shrink)) ** 2 > variances / 4) & ~collinear
-    flags = (unsettled, collinear & ~unsettled, rare, endless & ~unsettled, astray, shrunk)
+    flags = [aliased, unsettled, collinear & ~unsettled, rare, endless & ~unsettled, astray, shrunk]
+    flags += [rough & ~infinite, negative & ~infinite]
     doubts = [
         doubt.format(_listed([names[j] for j in shown[flag.reshape(outputs, -1).any(0)]]))
-        for doubt, flag in zip(_DOUBTS_OF_COLUMNS, (*flags, rough & ~infinite), strict=True)
+        for doubt, flag in zip(_DOUBTS_OF_COLUMNS, flags, strict=True)
         if flag.any()
     ]
-    doubts += _doubts_of_rows(sandwich, rows, len(places), fitted, count)
-    return Intervals(covariance, rows * np.maximum(ratio, 0), count, doubts, shown.tolist())
-
-
-def _contrasts(sandwich: Sandwich, shown: np.ndarray) -> np.ndarray:
-    """The parameters that get intervals, as sums of those of the centred columns."""
-    uncentre, outputs = np.zeros((len(shown), sandwich.columns)), sandwich.loss.outputs
-    uncentre[np.arange(len(shown)), shown] = 1
-    uncentre[shown == 0] -= sandwich.sums.centre
-    # Softmax settles only differences between classes, so each is measured from their mean.
-    classes = np.eye(outputs) - sandwich.loss.softmax / outputs
-    return np.vstack([np.kron(uncentre, row) for row in classes])
-
-
-def _solved(
-    sandwich: Sandwich, penalty: np.ndarray, contrasts: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """`contrasts` times the penalised H's pseudo-inverse, and which reach into its null space."""
-    free = slice(0 if sandwich.settings.fit_intercept else sandwich.loss.outputs, None)
-    hessian, bread = sandwich.sums.hessian, np.zeros_like(contrasts)
-    hessian = hessian[free, free] if free.start else hessian
-    given = hessian, penalty[free], contrasts[:, free]
-    bread[:, free], reaches = (
-        _solved_by_column(*given, sandwich.loss) if sandwich.is_wide else _solved_at_once(*given)
+    doubts += _doubts_of_rows(
+        sandwich, rows, int((~aliased).sum()), free, min(counts, default=None)
     )
-    return bread, reaches
+    first, second = [*counts, None, None][:2]
+    effective = rows * np.maximum(ratio, 0)
+    return theta, Intervals(covariance, effective, first, doubts, shown.tolist(), second)
 
 
-def _solved_at_once(
-    hessian: AnyMatrix, penalty: np.ndarray, contrasts: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    hessian = hessian + np.diag(penalty)
-    sizes = np.sqrt(np.diag(hessian))
-    sizes = np.where(sizes > 0, sizes, 1e-6 * (sizes.max() or 1))  # small, for an empty column
-    values, vectors = np.linalg.eigh(hessian / np.outer(sizes, sizes))
-    null, turned = values < _COLLINEAR, contrasts / sizes @ vectors
-    # Directions of H that count as null are known only to about √_COLLINEAR, well under 10⁻⁴.
-    reaches = np.linalg.norm(turned[:, null], axis=1) > 1e-4 * np.linalg.norm(turned, axis=1)
-    return (turned[:, ~null] / values[~null]) @ vectors[:, ~null].T / sizes, reaches
+def _count(groups: GroupSums, bread: np.ndarray, singletons: int) -> int:
+    """The groups, less those whose rows are all alone in their levels, and so move no estimate."""
+    if not singletons or not len(bread):
+        return len(groups.ids)
+    squares = _errors(groups, bread, np.zeros(len(bread))) ** 2
+    idle = int((squares <= 1e-12 * squares.mean(0)).all(1).sum())
+    # A factor's reference level has no column, and so it may be one more that is alone.
+    return max(len(groups.ids) - min(idle, singletons + 1), 1)
 
 
-def _solved_by_column(
-    hessian: AnyMatrix, penalty: np.ndarray, contrasts: np.ndarray, loss: Loss
-) -> tuple[np.ndarray, np.ndarray]:
-    """H is damped a little. A contrast reaches into the null space if that makes its variance."""
-    solver, bread = grams.Solver(hessian, penalty, loss), np.zeros_like(contrasts)
-    is_empty = hessian.diagonal() + penalty == 0
-    damping, reaches = (
-        _COLLINEAR * solver.scale**2,
-        np.count_nonzero(contrasts[:, is_empty], axis=1) > 0,
-    )
-    for j in np.flatnonzero(~reaches):
-        row = solver.solve(
-            lambda v: hessian @ v + (penalty + damping) * v, contrasts[j], _TOLERANCE
-        )
-        reaches[j] = damping @ row**2 > 0.1 * (row @ contrasts[j])
-        if solver.gave_up and not reaches[j]:
-            raise DivergenceError(
-                "The solver for the intervals did not converge, as when few rows link the levels "
-                "of two large factors. Raise l2, or merge levels."
-            )
-        bread[j] = 0 if reaches[j] else row
-    return bread, reaches
+def _widening_for_groups(free: Freedom, count: int) -> float:
+    """K/(K − 1) · (n − 1)/(n − k)."""
+    of_rows = max(free.rows - 1, 1) / max(free.rows - free.weights_across_groups, 1)
+    return count / max(count - 1, 1) * of_rows
+
+
+def _errors(groups: GroupSums, bread: np.ndarray, shift: np.ndarray) -> np.ndarray:
+    """Each group's part in the error of each estimate."""
+    return groups.gradients @ bread.T[: groups.gradients.shape[1]] + np.outer(groups.masses, shift)
 
 
 def _through(bread: np.ndarray, matrix: AnyMatrix) -> np.ndarray:
@@ -191,23 +199,28 @@ def _variances(sandwich: Sandwich, bread: np.ndarray, l2: np.ndarray) -> _Varian
         covariance += missed.spread
         floor = 1e-12 * sums.theta @ (sums.hessian @ sums.theta) / sums.mass * sizes  # an exact fit
         is_rough = 2 * missed.error > 0.1 * np.diag(covariance) + floor
-    independent = np.diag(covariance).copy()
+    independent, is_negative = np.diag(covariance).copy(), np.zeros(len(bread), bool)
     if not sums.by_group:
-        return _Variances(covariance, independent, is_rough, None)
+        return _Variances(covariance, independent, is_rough, is_negative)
     groups = GroupSums.merged(sums.by_group + (missed.by_group if missed else []))
-    gradients = groups.gradients
-    errors = gradients @ bread.T[: gradients.shape[1]] + np.outer(groups.masses, shift)
-    covariance = errors.T @ errors
+    errors = [_errors(each, bread, shift) for each in groups.by_each_column()]
+    noise = missed.group_noise if missed else 0
+    one_way = [each.T @ each - noise for each in errors]
+    covariance = one_way[0]
+    if len(one_way) == 2:  # rows that share both groups are in both sums (Cameron et al., 2011)
+        both = _errors(groups, bread, shift)
+        covariance = one_way[0] + one_way[1] - (both.T @ both - noise)
+        is_negative = np.diag(covariance) < 0
+        larger = np.maximum(*map(np.diag, one_way))
+        np.fill_diagonal(covariance, np.where(is_negative, larger, np.diag(covariance)))
     if missed:
-        covariance -= missed.group_noise
         # That noise is taken off as it is on average. What is left of it shrinks with many groups.
-        squares = errors**2
+        squares = min(errors, key=len) ** 2
         shares = squares / np.maximum(squares.sum(0), np.finfo(float).tiny)
         error = 2 * np.sqrt(np.diag(missed.group_noise) * abs(np.diag(covariance)))
         error *= np.linalg.norm(shares, axis=0)
         is_rough |= 2 * error > 0.1 * np.diag(covariance) + floor
-    covariance *= len(errors) / max(len(errors) - 1, 1)
-    return _Variances(covariance, independent, is_rough, groups)
+    return _Variances(covariance, independent, is_rough, is_negative)
 
 
 def _has_drifted(sandwich: Sandwich) -> bool:
@@ -216,19 +229,6 @@ def _has_drifted(sandwich: Sandwich) -> bool:
     rounding = 1e-12 * (sums.theta @ (sums.hessian @ sums.theta))  # all there is in an exact fit
     is_large = sums.drift * sums.square_curvature > 0.1 * sums.square_slope * sums.hessian[0, 0]
     return bool(sums.drift > rounding and is_large)
-
-
-def _fitted(sandwich: Sandwich, l2: np.ndarray, groups: GroupSums | None) -> float:
-    """The degrees of freedom that the weights take up. One that lies within a group takes none."""
-    curvature = sandwich.sums.hessian.diagonal()
-    shrunk = (
-        l2 * sandwich.sums.mass / np.where(curvature > 0, curvature + l2 * sandwich.sums.mass, 1)
-    )
-    counts = (curvature > 0) * (1 - shrunk**2)
-    if groups is not None:
-        columns = scipy.sparse.csr_array(groups.gradients).indices
-        counts *= np.bincount(columns, minlength=len(counts)) > 1
-    return float(counts.sum()) * (1 - sandwich.loss.softmax / sandwich.loss.outputs)
 
 
 def _endless(sandwich: Sandwich, bread: np.ndarray) -> np.ndarray:
@@ -247,7 +247,7 @@ def _listed(names: list[str]) -> str:
 
 
 def _doubts_of_rows(
-    sandwich: Sandwich, rows: int, shown: int, fitted: float, groups: int | None
+    sandwich: Sandwich, rows: int, shown: int, free: Freedom, groups: int | None
 ) -> list[str]:
     doubts = []
     if rows < _FEW * shown:
@@ -255,15 +255,18 @@ def _doubts_of_rows(
             f"{rows:,} rows are few for {shown:,} parameters, so the intervals are too short. Use "
             "more rows or fewer features."
         )
-    elif rows < _FEW * fitted and sandwich.loss.scalar.classifies:
+    elif free.rows < _FEW * free.weights and sandwich.loss.scalar.classifies:
         doubts.append(
-            f"{rows:,} rows are few for {fitted:,.0f} weights, which biases a classifier's "
+            f"{rows:,} rows are few for {free.weights:,.0f} weights, which biases a classifier's "
             'estimates. Merge rare levels, or use loss="squared" on 0 and 1.'
         )
     if groups == 1:
         doubts.append(
             "All the rows are in one group, so the intervals are infinite. Check the ids."
         )
-    elif groups is not None and groups < 3 * _FEW:
-        doubts.append(f"{groups} groups are few, so the intervals are too short. Use more groups.")
+    elif groups is not None and groups < _FEW:
+        doubts.append(
+            f"{groups} groups are few. The intervals allow for that, but are still too short if "
+            "the groups differ much in size."
+        )
     return doubts

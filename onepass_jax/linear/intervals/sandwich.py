@@ -10,7 +10,7 @@ each is summed at an estimate that has learned from it.
 
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import Annotated, NamedTuple, Self
+from typing import Annotated, Self
 
 import numpy as np
 import scipy.sparse
@@ -22,6 +22,7 @@ from onepass_jax.linear.common.losses import Loss
 from onepass_jax.linear.common.rows import Rows, padded
 from onepass_jax.linear.common.serialiser import INLINE
 from onepass_jax.linear.intervals import sparse_block
+from onepass_jax.linear.intervals.clusters import GroupSums
 from onepass_jax.linear.intervals.parameters import TOO_LONG
 from onepass_jax.linear.intervals.sparse_block import SparseBlock
 from onepass_jax.linear.settings import Settings
@@ -34,21 +35,6 @@ _SAMPLE_ROWS, _SAMPLE_ENTRIES = 2**15, 2**21  # at most; but long blocks have a 
 _THREADED_WEIGHTS = 256  # with fewer, a product takes a few milliseconds, and threads gain little
 _GROWTH = 1.25  # of the number of rows, between two readings of the learner's estimate
 _UNSEEN = 1e5  # the doubt in a direction that no row has taken yet, where 1 is usual
-
-
-class GroupSums(NamedTuple):
-    ids: np.ndarray
-    gradients: AnyMatrix  # a row for each id: its part of `Sums.gradient`
-    masses: np.ndarray  # and of `Sums.mass`
-
-    @classmethod
-    def merged(cls, parts: list["GroupSums"]) -> Self:
-        """All the parts, with one row for each id."""
-        ids, gradients, masses = zip(*parts, strict=True)
-        distinct, places = np.unique(np.concatenate(ids), return_inverse=True)
-        members = scipy.sparse.csr_array((np.ones(len(places)), (places, np.arange(len(places)))))
-        stacked = design.stacked(gradients, max(part.shape[1] for part in gradients))
-        return cls(distinct, members @ stacked, members @ np.concatenate(masses))
 
 
 @dataclasses.dataclass
@@ -101,6 +87,8 @@ class Sandwich:
     def __init__(self, settings: Settings, loss: Loss, sums: Sums) -> None:
         self.settings, self.loss, self.sums = settings, loss, sums
         self.is_wide = sums.watched is not None
+        self._given: list[Rows] = []  # to `add_at`
+        self._last: list[Design] = []  # the rows that `finished` summed
 
     @property
     def columns(self) -> int:
@@ -133,7 +121,7 @@ class Sandwich:
     ) -> None:
         """Take one of `pieces`, which the learner has just learned from.
 
-        `groups` has an id for each row of `piece.X`.
+        `groups` has an id, or a pair of ids, for each row of `piece.X`.
         """
         sums = self.sums
         if not self._take(piece, groups):
@@ -163,6 +151,7 @@ class Sandwich:
     def add_at(self, theta: np.ndarray, rows: Rows, groups: np.ndarray | None) -> None:
         """Sum rows at the final θ, where that is known."""
         self._grow(len(theta) - 1)
+        self._given.append(rows)
         for piece in self.pieces(rows):
             if self._take(piece, groups):
                 self._sum_waiting(theta)
@@ -172,8 +161,26 @@ class Sandwich:
         """A copy with the sums over all rows. More rows may still be added to this one."""
         copy = type(self)(self.settings, self.loss, dataclasses.replace(self.sums))
         copy._grow(len(theta) - 1)
-        copy._sum_waiting(theta)
+        copy._given, copy._last = self._given, [copy._sum_waiting(theta)]
         return copy
+
+    def rows_at_hand(self) -> Iterator[AnyMatrix]:
+        """Centred rows of a finished sandwich: all, or else those that waited and the sample."""
+        sums, is_dense = self.sums, isinstance(self.sums.hessian, np.ndarray)
+        for rows in self._given:
+            for _, tile in rows.tiles():
+                yield Design.of(tile, self.columns, dense=is_dense).less(sums.centre).X
+        for part in [] if self._given else self._last + (sums.sample.parts if sums.sample else []):
+            for start in range(0, part.size, BLOCK_ROWS):
+                X = part.X[start : start + BLOCK_ROWS]
+                yield design.resized(X, X.shape[0], self.columns)
+
+    def hessian_of_columns(self) -> AnyMatrix:
+        """H, summed over the classes."""
+        hessian, outputs = self.sums.hessian, self.loss.outputs
+        if outputs == 1:
+            return hessian
+        return sum(hessian[k::outputs, k::outputs] for k in range(outputs))
 
     def squares(self, rows: Design) -> np.ndarray:
         """w² for each row. A copy of a repeated row has the weight 1/unit."""
@@ -209,12 +216,8 @@ class Sandwich:
     def _take(self, piece: Rows, groups: np.ndarray | None) -> bool:
         """Count the rows, and add them to the block. Returns whether that is now full."""
         sums, is_full = self.sums, piece.size == self._room
-        had_groups = bool(sums.by_group) or any(part.groups is not None for part in sums.fresh)
-        if sums.rows and had_groups != (groups is not None):
-            had = "groups, and these have none" if had_groups else "no groups"
-            raise InputError(
-                f"The earlier rows had {had}. Give groups with all the rows, or with none."
-            )
+        if sums.rows:
+            self._check_groups(groups)
         self._grow(piece.width)
         if self.is_wide and not sums.rows:
             head = Design.of(piece.take(slice(BLOCK_ROWS // 16)), self.columns, dense=False)
@@ -232,6 +235,17 @@ class Sandwich:
         rows = rows._replace(weights=rows.weights / sums.unit, groups=ids)
         sums.fresh = design.appended(sums.fresh, rows)
         return is_full
+
+    def _check_groups(self, groups: np.ndarray | None) -> None:
+        earlier = [part.ids for part in self.sums.by_group] + [x.groups for x in self.sums.fresh]
+        had, has = (
+            "no groups" if ids is None else "groups" if ids.ndim == 1 else "two columns of groups"
+            for ids in (earlier[0] if earlier else None, groups)
+        )
+        if had != has:
+            raise InputError(
+                f"The earlier rows had {had}, and these have {has}. Give all rows the same kind."
+            )
 
     def _keeps_sparse(self, piece: Rows) -> bool:
         """Whether these rows should become part of a `SparseBlock`."""
@@ -267,11 +281,12 @@ class Sandwich:
         sums.kept, sums.fresh = 0, []
         return design.joined(bare, 0)._replace(X=X)
 
-    def _sum_waiting(self, theta: np.ndarray) -> None:
+    def _sum_waiting(self, theta: np.ndarray) -> Design:
         rows = self._centred()
         self._move_to(theta)
         if rows.size:
             self._sum(rows)
+        return rows
 
     def _move_to(self, estimate: np.ndarray) -> None:
         sums, theta = self.sums, padded(estimate.copy(), self.columns)
@@ -283,9 +298,9 @@ class Sandwich:
 
     def _measure(self, rows: Design) -> None:
         """All the classes share one metric."""
-        outputs, curvature = self.loss.outputs, self.loss.curvature(self.scores(rows), rows.y)
+        curvature = self.loss.curvature(self.scores(rows), rows.y)
         hessian = grams.gram(rows.X, np.sqrt(rows.weights * curvature.sum(1))[:, None])
-        hessian += sum(self.sums.hessian[k::outputs, k::outputs] for k in range(outputs))
+        hessian += self.hessian_of_columns()
         sizes = np.sqrt(np.diag(hessian))
         sizes = np.where(sizes > 0, sizes, 1)
         values, vectors = np.linalg.eigh(hessian / np.outer(sizes, sizes))

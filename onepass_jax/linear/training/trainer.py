@@ -146,17 +146,20 @@ class Trainer:
         assert self.learner is not None  # the sandwich's first block is longer than the head
         return parameters.usable_estimate(self.learner.current_theta())
 
-    def intervals_at(self, theta: np.ndarray, names: list[str] | None) -> Intervals | None:
-        """After `end_pass`, the intervals around its θ, if they were asked for."""
+    def with_intervals(
+        self, outcome: Outcome, names: list[str] | None
+    ) -> tuple[Outcome, Intervals | None]:
+        """The outcome of `end_pass` less aliased columns, and its intervals, if any are wanted."""
         if not self.settings.intervals:
-            return None
+            return outcome, None
         if self.sandwich is None:
             sandwich = Sandwich(self.settings, self._loss, Sums.blank(self.watched))
             for part, groups in self.held:
-                sandwich.add_at(theta, part, groups)
+                sandwich.add_at(outcome.theta, part, groups)
         else:
             sandwich = self.sandwich
-        return covariance.from_sums(sandwich.finished(theta), names)
+        theta, found = covariance.from_sums(sandwich.finished(outcome.theta), outcome.theta, names)
+        return outcome._replace(theta=theta), found
 
     @property
     def turn(self) -> int:
