@@ -18,7 +18,7 @@ import scipy.special
 
 import onepass_jax as op
 
-SEEDS, FEWEST_ROWS = 5, 3000
+SEEDS, FEWEST_ROWS, L2 = 5, 3000, 1e-4
 TARGETS = {"log": 2, "poisson": 1, "squared": 1}  # from each table, where it has so many
 NEAR_PERFECT = 0.01  # of the cost of the intercept alone
 
@@ -76,7 +76,9 @@ def _cost(model: op.LinearModel, X: np.ndarray, y: np.ndarray) -> float:
 def _optimum(X: np.ndarray, y: np.ndarray, loss: str) -> list[float]:
     """The least cost with all the columns, and with none."""
     with warnings.catch_warnings(action="ignore", category=op.OnePassWarning):
-        return [_cost(op.fit(Z, y, loss=loss, method="batch"), Z, y) for Z in (X, 0 * X[:, :1])]
+        return [
+            _cost(op.fit(Z, y, loss=loss, l2=L2, method="batch"), Z, y) for Z in (X, 0 * X[:, :1])
+        ]
 
 
 def fits(name: str, cache: Path | None = None) -> Iterator[Fit]:
@@ -93,7 +95,7 @@ def fits(name: str, cache: Path | None = None) -> Iterator[Fit]:
                 stored.write_text(json.dumps([best, blind]))
         for seed in range(SEEDS):
             with warnings.catch_warnings(record=True, action="always") as caught:
-                model = op.fit(X, y, loss=loss, seed=seed)
+                model = op.fit(X, y, loss=loss, l2=L2, epochs=1, seed=seed)
             said = " ".join(str(warning.message) for warning in caught or ())
             excess = _cost(model, X, y) / best - 1
             yield Fit(f"{label}, seed {seed}", excess, model.gap, best < NEAR_PERFECT * blind, said)

@@ -143,7 +143,10 @@ def main(names: list[str]) -> None:
     for name in names:
         task, target = load(data_folder(), name), TARGETS[name]
         ours(task._replace(X=task.X[:1200], y=task.y[:1200]), method="batch")  # loads the kernels
-        optimum, own = ours(task, method="batch"), [ours(task, seed=s) for s in range(SHUFFLES)]
+        optimum, own = (
+            ours(task, method="batch"),
+            [ours(task, epochs=1, seed=s) for s in range(SHUFFLES)],
+        )
         peers = {
             "scikit-learn SGD": scikit_learn(task, average=False),
             "the same, averaged": scikit_learn(task, average=True),

@@ -50,9 +50,9 @@ class _OnePass(BaseEstimator):
         self,
         *,
         loss: str = "log",
-        l2: float | Sequence[float] = 1e-4,
+        l2: float | Sequence[float] | None = None,
         method: MethodName = "auto",
-        epochs: int = 1,
+        epochs: int | None = None,
         fit_intercept: bool = True,
         shuffle: bool = True,
         eta0: float | None = None,
@@ -94,6 +94,7 @@ class _OnePass(BaseEstimator):
     def _start(self, X: Features, y: ArrayLike, **overrides: object) -> Self:
         X, y = self._checked(X, y, reset=True)
         options = self.get_params() | overrides
+        options["frequency_weights"] = True  # to scikit-learn, a weight of 2 is a row twice over
         self.model_ = fit(X, y, seed=_seed(options.pop("random_state")), **options)
         return self
 
@@ -204,9 +205,9 @@ class OnePassRegressor(RegressorMixin, _OnePass):
         self,
         *,
         loss: str = "squared",
-        l2: float | Sequence[float] = 1e-4,
+        l2: float | Sequence[float] | None = None,
         method: MethodName = "auto",
-        epochs: int = 1,
+        epochs: int | None = None,
         fit_intercept: bool = True,
         shuffle: bool = True,
         eta0: float | None = None,

@@ -22,7 +22,9 @@ def cross_validated(task):
     X, y, losses = task.X, task.y, {}
     for l2 in VALUES:
         losses[l2] = sum(
-            op.fit(X[train], y[train], loss=task.loss, l2=l2).evaluate(X[test], y[test]).deviance
+            op.fit(X[train], y[train], loss=task.loss, l2=l2, epochs=1)
+            .evaluate(X[test], y[test])
+            .deviance
             for train, test in KFold(5, shuffle=True, random_state=0).split(y)
         )
         if losses[l2] > 1.02 * min(losses.values()):  # larger values only lose more
@@ -34,7 +36,7 @@ def figures(name):
     task = load(data_folder(), name)
 
     def fit(l2):
-        return op.fit(task.X, task.y, loss=task.loss, l2=l2)
+        return op.fit(task.X, task.y, loss=task.loss, l2=l2, epochs=1)
 
     ours, theirs = fit(VALUES), fit(cross_validated(task))
     # The deviance, as Poisson's loss has no natural zero to take a percentage from.

@@ -51,7 +51,9 @@ def measure(d, sizes, seed):
     def fit(method, n):
         if method == "transform":
             return np.asarray(second_order_sgd(*rows, n), float)
-        return op.fit(x[:n], y[:n], l2=DAMPING / n, method=method, fit_intercept=False).coef
+        return op.fit(
+            x[:n], y[:n], l2=DAMPING / n, method=method, epochs=1, fit_intercept=False
+        ).coef
 
     found = np.empty((2, len(METHODS), len(sizes)))
     for i, method in enumerate(METHODS):

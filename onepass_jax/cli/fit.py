@@ -73,10 +73,20 @@ def fit(
         bool, typer.Option("--frequency-weights", help="Take the weights as numbers of repeats.")
     ] = False,
     l2: Annotated[
-        str, typer.Option(metavar="X,Y,...", help="The penalty λ, or several to choose from.")
-    ] = "0.0001",
+        str | None,
+        typer.Option(
+            metavar="X,Y,...",
+            help="The penalty λ, or several to choose from.  "
+            "[default: a weak prior in each column's unit; none with intervals]",
+        ),
+    ] = None,
     method: Annotated[str, typer.Option(help="auto, sgd, asgd, newton or batch.")] = "auto",
-    epochs: Annotated[int, typer.Option(help="The number of passes.")] = 1,
+    epochs: Annotated[
+        int | None,
+        typer.Option(
+            help="The number of passes.  [default: 1, or more if that is far from enough]"
+        ),
+    ] = None,
     eta0: Annotated[
         float | None, typer.Option(help="The first gain of sgd or asgd.  [default: searched for]")
     ] = None,
@@ -297,6 +307,7 @@ def _report(model: "LinearModel") -> dict[str, Any]:
         "l2": model.l2,
         "huber_delta": model.huber_delta,
         "rule": model.rule,
+        "passes": None if model.method == "batch" else model.passes,
         "seconds": last.seconds,
         "progressive_loss": model.progressive_loss,
         "gap": model.gap,

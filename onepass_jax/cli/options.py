@@ -78,8 +78,10 @@ def after_saving(model: Path | None) -> Iterator[None]:
         raise InputError(f"{error} The model is saved in {model}.") from error
 
 
-def l2_values(listed: str) -> list[float]:
+def l2_values(listed: str | None) -> list[float] | None:
     """Numbers between commas. 0,01 is refused, as it may be one number with a decimal comma."""
+    if listed is None:
+        return None
     if re.search(r"(^|,)\s*\d+,0\d|^\s*0,\d+\s*$", listed):
         raise InputError(f"--l2 is {listed!r}. Write a decimal point, as in 0.01, or 0.0,1.0.")
     try:

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, cast
 
+import numpy as np
 from numpy.typing import ArrayLike
 from scipy.sparse import issparse
 
@@ -16,18 +17,20 @@ from onepass_jax.core.numbers import check_number
 from onepass_jax.data.pipeline import DEFAULT_MEMORY
 from onepass_jax.data.schema import Missing, Schema
 from onepass_jax.data.streams import Dataset, frame_of
-from onepass_jax.linear.common.learner import Outcome
+from onepass_jax.linear.common.learner import HEAD_ROWS, Outcome
 from onepass_jax.linear.inputs import buffering, files, frames, labels, series
 from onepass_jax.linear.inputs.arrays import Chunk, check_width
 from onepass_jax.linear.inputs.side import Side
 from onepass_jax.linear.inputs.sources import Data, Source
 from onepass_jax.linear.methods import learner_class
 from onepass_jax.linear.model import LinearModel
-from onepass_jax.linear.settings import MethodName, Settings, SolverName, listed_l2
+from onepass_jax.linear.settings import FIXED_L2, MethodName, Settings, SolverName, listed_l2
 from onepass_jax.linear.training import noise
 from onepass_jax.linear.training.checkpoints import Checkpoint, allows_buffer
 from onepass_jax.linear.training.epochs import Recorder
 from onepass_jax.linear.training.trainer import Trainer
+
+_MOST_PASSES = 100  # that a fit makes unasked
 
 
 def fit(
@@ -35,9 +38,9 @@ def fit(
     y: ArrayLike | None = None,
     *,
     loss: str | None = None,
-    l2: float | Iterable[float] = 1e-4,
+    l2: float | Iterable[float] | None = None,
     method: MethodName = "auto",
-    epochs: int = 1,
+    epochs: int | None = None,
     shuffle: bool = True,
     seed: int = 0,
     engine: Engine = "auto",
@@ -68,7 +71,7 @@ def fit(
     protocol: Literal["bottou"] | None = None,
     solver: SolverName | None = None,
 ) -> LinearModel:
-    """Fit a linear model: minimise l2/2·‖w‖² + the mean of loss(w·x + b, y).
+    """Fit a linear model: minimise a penalty plus the mean of loss(w·x + b, y).
 
     Args:
         X: Rows of features: a NumPy or JAX array, a SciPy sparse matrix or a frame. Without
@@ -80,8 +83,10 @@ def fit(
             "poisson", "gamma", "tweedie" or "proportion" for numbers. More than two classes use
             softmax for "log", else one against the rest. "log" takes shares as "proportion" does.
             By default "log", but a target of over 20 different numbers is then refused.
-        l2: The penalty λ. The intercept b is not penalised. Given a list, the first pass estimates
-            each value's test loss, and the best is kept; see `LinearModel.candidates`.
+        l2: The λ of a penalty λ/2·‖w‖². The intercept b is not penalised. Given a list, the first
+            pass estimates each value's test loss, and the best is kept; see
+            `LinearModel.candidates`. By default the penalty is a weak prior in each column's own
+            unit, which fades as 1/n; with intervals, and for "sgd" and "asgd", there is none.
         method: "auto" needs no tuning, and comes near the optimum in one pass. "sgd" and "asgd"
             are plain and averaged SGD, "newton" is online Newton, and "batch" finds the optimum.
         epochs: The number of passes. "batch" takes as many as it needs.
@@ -145,7 +150,7 @@ def fit(
         For the intervals, [White (1980)](https://doi.org/10.2307/1912934), and with `groups`
         [Liang and Zeger (1986)](https://doi.org/10.1093/biomet/73.1.13).
     """
-    values = listed_l2(l2)
+    values = listed_l2((FIXED_L2 if protocol else 0.0) if l2 is None else l2)
     general = (
         "log" if loss is None else loss,
         values[0],
@@ -167,7 +172,10 @@ def fit(
         intervals_for=cast(Any, intervals_for),  # which `Settings` makes a list
         l2_values=values if len(values) > 1 else None,
     )
-    holds_rows, epochs = learner_class(settings).holds_rows, check_count("epochs", epochs)
+    if l2 is None and not settings.intervals:
+        settings.default_penalty = learner_class(settings).takes_prior
+    holds_rows, may_go_on = learner_class(settings).holds_rows, epochs is None and not half_life
+    epochs = 1 if epochs is None else check_count("epochs", epochs)
     labels.check_classes(classes)
     seconds = check_number("checkpoint_seconds", checkpoint_seconds, at_least=0)
     if checkpoint is not None and holds_rows:
@@ -229,18 +237,22 @@ def fit(
     if test_source is not None and not test_source.repeatable and epochs > 1:
         raise InputError("A long test file in a pipe can be read only once. Save it to a file.")
 
+    may_go_on &= source.repeatable and (test_source is None or test_source.repeatable)
+    passes = range(epochs, 1 + (_MOST_PASSES if may_go_on else epochs))
     saver, history = None, []
     trainer.watch(schema.feature_names, first.X.shape[1])
     if checkpoint is not None:
         measures = {"test": test is not None, "track_cost": bool(track_cost), "buffered": buffers}
-        saver = Checkpoint(checkpoint, seconds, trainer, epochs, **measures)
+        saver = Checkpoint(checkpoint, seconds, trainer, passes, l2 is not None, **measures)
         trainer, history = saver.trainer, saver.history
     trainer.epochs = epochs
     trainer.least_rows = len(first.y) if first.weights is None else int((first.weights > 0).sum())
     first_pass = itertools.chain(iter([first]), chunks)
     del first  # so that a stream does not hold one chunk more to its end
     recorder = Recorder(history, test_source, track_cost)
-    outcome = _run(trainer, source, first_pass, 1 if holds_rows else epochs, recorder, saver)
+    outcome = _run(
+        trainer, source, first_pass, range(1, 2) if holds_rows else passes, recorder, saver
+    )
 
     names = schema.feature_names
     outcome, found = trainer.with_intervals(outcome, names)
@@ -281,12 +293,21 @@ def _run(
     trainer: Trainer,
     source: Source,
     chunks: Iterable[Chunk],
-    epochs: int,
+    passes: range,
     recorder: Recorder,
     saver: Checkpoint | None,
 ) -> Outcome:
-    """Make the passes that are left. `chunks` are those of the first."""
-    for number in range(epochs):
+    """Make the passes that are left, to a number in `passes`. `chunks` are those of the first."""
+    first_targets, chunks = _peek(chunks)
+    outcome = None
+    for number in range(passes[-1]):
+        is_extra = number >= passes[0] and not (saver is not None and saver.has_begun(number))
+        if is_extra and not (outcome and outcome.wants_more and trainer.has_room_for(number + 1)):
+            break
+        # An iterable may be used up by its first pass, or draw new rows for each.
+        is_in_doubt = is_extra and number == 1 and source.schema is None
+        if is_in_doubt and not np.array_equal(_peek(source.to_learn(0))[0], first_targets):
+            break
         if number:
             chunks = source.to_learn(min(number, trainer.turn))  # a resumed fit is further on
         if saver is None or not saver.has_begun(number):
@@ -297,7 +318,17 @@ def _run(
             outcome = recorder.finish_pass(trainer, source, chunks)
         elif not number or source.schema is None:  # an iterable may count its passes
             collections.deque(chunks, maxlen=0)
+    assert outcome is not None  # a checkpoint is saved before its last pass ends
     return outcome
+
+
+def _peek(chunks: Iterable[Chunk]) -> tuple[np.ndarray, Iterable[Chunk]]:
+    """A copy of the first few targets, and the chunks from the first that has any."""
+    chunks = iter(chunks)
+    for chunk in chunks:
+        if len(chunk.y):
+            return chunk.y[:HEAD_ROWS].copy(), itertools.chain(iter([chunk]), chunks)
+    return np.zeros(0), chunks
 
 
 def _test_source(test: Data, trainer: Trainer, schema: Schema, width: int | None) -> Source:

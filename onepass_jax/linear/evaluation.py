@@ -27,7 +27,7 @@ class Evaluation(_Means):
 
     Attributes:
         loss, error: The mean loss, and a classifier's error rate.
-        cost: `loss` plus λ/2·‖w‖².
+        cost: `loss` plus the penalty.
         auc: For two classes, the area under the ROC curve, if both occur.
         r2: For numbers, the share of y's variance that the predictions explain, if y varies.
         deviance: The mean deviance, for a loss that is a likelihood.
@@ -121,8 +121,12 @@ def evaluate(
     classes: np.ndarray | None,
     *,
     ranks: bool = True,
+    price: float = 0.0,
 ) -> Evaluation:
-    """Without `ranks` there is no AUC, whose sorting can take longer than all the rest."""
+    """Without `ranks` there is no AUC, whose sorting can take longer than all the rest.
+
+    `price` is that of the default penalty, as in `Outcome`.
+    """
     loss = labels.loss_for(settings, classes)
     scalar, ranking, errors = loss.scalar, _Ranking(), _Errors()
     ranks = ranks and scalar.classifies and loss.outputs == 1
@@ -143,7 +147,7 @@ def evaluate(
                 ranking.add(z[:, 0], rows)
     if not weight:
         raise InputError("There are no rows to evaluate on, or their weights are all zero.")
-    penalty = settings.l2 / 2 * float(np.vdot(theta[1:], theta[1:]))
+    penalty = price + settings.l2 / 2 * float(np.vdot(theta[1:], theta[1:]))
     error = wrong / weight if scalar.classifies else None
     found = Evaluation(total / weight, error, total / weight + penalty)
     found.auc = ranking.auc() if ranks else None

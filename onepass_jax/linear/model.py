@@ -116,8 +116,9 @@ class LinearModel:
         return self._settings.loss
 
     @property
-    def l2(self) -> float:
-        return self._settings.l2
+    def l2(self) -> float | None:
+        """The λ of the penalty, or None for the default one, which has a λ for each column."""
+        return None if self._settings.default_penalty else self._settings.l2
 
     @property
     def huber_delta(self) -> float | None:
@@ -147,6 +148,17 @@ class LinearModel:
             True
         """
         return self._outcome.gap
+
+    @property
+    def passes(self) -> int:
+        """The number of passes, those of `partial_fit` included; or a batch solver's iterations.
+
+        Examples:
+            >>> from onepass_jax import fit
+            >>> fit([[0], [1], [2]], [1, 3, 4], loss="squared").passes
+            1
+        """
+        return len(self.history)
 
     @property
     def eta0(self) -> float | None:
@@ -257,7 +269,8 @@ class LinearModel:
         """
         found, level = self._intervals, check_level(level)
         title = "Estimates" if found is None else "Plug-in intervals"
-        title += f": {self.loss} loss, l2 = {self.l2:g}, {self.examples:,} rows"
+        penalty = "default penalty" if self.l2 is None else f"l2 = {self.l2:g}"
+        title += f": {self.loss} loss, {penalty}, {self.examples:,} rows"
         if found is not None and found.groups is not None:
             second = f" and {found.second_groups:,}" if found.second_groups else ""
             title += f" in {found.groups:,}{second} groups"
@@ -271,16 +284,19 @@ class LinearModel:
             line = Epoch(1, self.history[0].seconds, outcome.progressive_loss, None, None, None)
             known = self.classes, self.feature_names, self.examples, [line], self._schema
             model = LinearModel(learner.settings, outcome, None, *known)
-            self.candidates.append(Candidate(model.l2, test_loss, model))
+            self.candidates.append(Candidate(learner.settings.l2, test_loss, model))
 
     def _warn(self) -> None:
         for message in (*self._outcome.warnings, *self.notes):
             warnings.warn(message, OnePassWarning, stacklevel=3)
 
     def __repr__(self) -> str:
-        facts = f"loss={self.loss!r}, l2={self.l2:g}, rule={self.rule!r}, examples={self.examples}"
+        l2 = None if self.l2 is None else f"{self.l2:g}"
+        facts = f"loss={self.loss!r}, l2={l2}, rule={self.rule!r}, examples={self.examples}"
         if self.schema.target is not None:
             facts = f"target={self.schema.target!r}, {facts}"
+        if self.passes > 1:
+            facts += f", passes={self.passes}"
         if self.progressive_loss is not None:
             facts += f", progressive_loss={self.progressive_loss:.5g}"
         return f"LinearModel({facts}, features={self.coef.shape[-1]})"
@@ -348,8 +364,10 @@ class LinearModel:
             source = files.held_out_source(stream, self._settings, self.classes, self.schema)
         else:
             source = frames.source(X, y, side, self.schema).of_width(self.coef.shape[-1])
-        theta = self._outcome.theta
-        return evaluation.evaluate(theta, source.chunks(), self._settings, self.classes)
+        theta, price = self._outcome.theta, self._outcome.price
+        return evaluation.evaluate(
+            theta, source.chunks(), self._settings, self.classes, price=price
+        )
 
     def partial_fit(
         self,

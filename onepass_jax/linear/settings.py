@@ -15,6 +15,7 @@ MethodName = Literal["auto", "sgd", "asgd", "newton", "batch"]
 SolverName = Literal["newton", "lbfgs", "conjugate-gradient", "gradient-descent"]
 SOLVERS = get_args(SolverName)
 _MOST_L2_VALUES = 100
+FIXED_L2 = 1e-4  # with a `protocol`, whose gains need one; and the default of older checkpoints
 _LEAST_HALF_LIFE = 10  # over the first thousand rows, weights then span 10³⁰
 
 
@@ -62,6 +63,7 @@ class Settings:
     huber_delta: float | None = None  # if it was not given, `fit` sets it from the first chunk
     l2_values: list[float] | None = None  # to choose from, until the end of the first pass
     intervals_for: list[str | int] | None = None
+    default_penalty: bool = False  # whether `common/prior.py` stands in for l2, which is then 0
 
     @property
     def scalar_loss(self) -> ScalarLoss:

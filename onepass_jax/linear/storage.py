@@ -17,7 +17,7 @@ from onepass_jax.linear.methods import learner_class
 from onepass_jax.linear.settings import Settings
 from onepass_jax.linear.training.epochs import Epoch
 
-_KIND, _VERSION = "linear model", 4  # each version adds fields, which have defaults
+_KIND, _VERSION = "linear model", 5  # each version adds fields, which have defaults
 _STATE = "state."  # the prefix of the trainer's arrays
 
 
@@ -32,6 +32,7 @@ def save(path: PathLike, fields: Mapping[str, Any]) -> None:
         "rule": outcome.rule,
         "eta0": outcome.eta0,
         "gap": outcome.gap,
+        "price": outcome.price,
         "feature_names": fields["feature_names"],
         "examples": fields["examples"],
         "history": [epoch._asdict() for epoch in fields["history"]],
@@ -70,7 +71,11 @@ def _fields(metadata: Mapping[str, Any], arrays: dict[str, np.ndarray]) -> dict[
     return {
         "_settings": settings,
         "_outcome": Outcome(
-            theta, metadata["rule"], eta0=metadata["eta0"], gap=metadata.get("gap")
+            theta,
+            metadata["rule"],
+            eta0=metadata["eta0"],
+            gap=metadata.get("gap"),
+            price=metadata.get("price", 0.0),
         ),
         "_state": state or None,
         "classes": classes,

@@ -52,8 +52,8 @@ def test_the_gap_is_of_the_size_of_the_true_excess(loss):
     rng = np.random.default_rng(0)
     X = rng.normal(size=(30_000, 15))
     y = drawn(X.sum(1) / 3, loss, rng)
-    best = deviance(op.fit(X, y, loss=loss, method="batch"), X, y)
-    models = [op.fit(X, y, loss=loss, seed=seed) for seed in range(3)]
+    best = deviance(op.fit(X, y, loss=loss, l2=1e-4, method="batch"), X, y)
+    models = [op.fit(X, y, loss=loss, l2=1e-4, seed=seed) for seed in range(3)]
     true = sum(deviance(model, X, y) / best - 1 for model in models)
     assert 1 / 4 < sum(model.gap for model in models) / true < 4
 
@@ -133,7 +133,7 @@ def useless_hinge(rng):
 def test_a_fit_that_may_be_short_names_the_cause(make, cause):
     X, y, options = make(np.random.default_rng(0))
     with pytest.warns(op.OnePassWarning, match=cause):
-        op.fit(X, y, **options)
+        op.fit(X, y, epochs=1, **{"l2": 1e-4} | options)
 
 
 def test_rare_events_that_the_sample_misses_raise_no_false_alarm():

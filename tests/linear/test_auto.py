@@ -139,7 +139,7 @@ def test_wide_rows_may_have_any_units_and_origins():
     X = normal(4000, 60)
     y = targets(X, classes=20)
     plain, moved = (
-        op.fit(Z, y, l2=1e-8).evaluate(Z, y) for Z in (X, X * np.logspace(0, 5, 60) + 1e6)
+        op.fit(Z, y, l2=1e-8, epochs=1).evaluate(Z, y) for Z in (X, X * np.logspace(0, 5, 60) + 1e6)
     )
     assert moved.loss == pytest.approx(plain.loss, rel=0.01)
     assert plain.loss < 1.03 * op.fit(X, y, l2=1e-8, method="batch").evaluate(X, y).loss
@@ -251,7 +251,7 @@ def test_ordered_rows_warn_unless_they_are_shuffled(make):
     y = targets(X)
     X, y = X[np.argsort(y)], np.sort(y)
     with pytest.warns(op.OnePassWarning, match="far from random order.*Shuffle them"):
-        op.fit(X, y, l2=1e-3, shuffle=False)
+        op.fit(X, y, l2=1e-3, shuffle=False, epochs=1)
     with warnings.catch_warnings(action="error"):
         op.fit(X, y, l2=1e-3)
 
@@ -273,5 +273,5 @@ def test_a_tiny_penalty_on_wide_rows_warns_and_still_predicts_well(l2):
     X = one_hot(4000, levels=2000)
     y = targets(X)
     with pytest.warns(op.OnePassWarning, match="l2 is tiny.*Raise l2"):
-        model = op.fit(X[:2000], y[:2000], l2=l2)
+        model = op.fit(X[:2000], y[:2000], l2=l2, epochs=1)
     assert model.evaluate(X[2000:], y[2000:]).loss < 0.9 * np.log(2)

@@ -93,7 +93,7 @@ def test_a_finished_fit_can_have_more_epochs(sample, tmp_path):
 @pytest.mark.parametrize(
     ("other", "message"),
     [
-        (lambda X, y: {"l2": 0.5}, "l2=0.0001, and this one has 0.5"),
+        (lambda X, y: {"l2": 0.5}, "l2=None, and this one has 0.5"),
         (lambda X, y: {"epochs": 1}, "in epoch 2"),
         (lambda X, y: {"method": "batch"}, "Leave checkpoint out"),
         (lambda X, y: {"X": chunks_of(X[:, ::-1], y)}, "other rows"),

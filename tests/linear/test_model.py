@@ -113,7 +113,7 @@ def test_a_version_1_file_opens_and_goes_on_learning():
     X = np.sin(np.arange(4000.0) ** 2).reshape(-1, 2)
     y = np.where(X[:, 0] > X[::-1, 1], "yes", "no")
     model = op.LinearModel.load(Path(__file__).with_name("model_v1.npz"))  # of the first 1,200
-    whole = op.fit(X, y, method="asgd", shuffle=False)
+    whole = op.fit(X, y, l2=1e-4, method="asgd", shuffle=False)
     np.testing.assert_allclose(model.partial_fit(X[1200:], y[1200:]).coef, whole.coef)
 
 
@@ -140,7 +140,7 @@ def test_the_current_estimate_is_the_answer_so_far_and_changes_nothing(sample, m
     learner.begin_pass(repeat=False)
     for start, stop in [(0, 1700), (1700, 3000)]:
         learner.learn(rows.take(np.s_[start:stop]))
-        model = op.fit(X[:stop], y[:stop], method=method, shuffle=False)
+        model = op.fit(X[:stop], y[:stop], l2=1e-4, method=method, shuffle=False)
         theta = learner.current_theta()[:, 0]
         skipped_audit = 0.05 * (method == "auto")  # a standard error of a score is about 0.3
         scores = theta[0] + X @ theta[1:], model.decision_function(X)

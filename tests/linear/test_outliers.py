@@ -100,7 +100,7 @@ def test_a_weight_that_must_be_large_for_its_columns_spread():
     y = rng.random(ROWS) < 0.4
     X[y, 0] = 0
     X[~y & (rng.random(ROWS) < 0.02), 0] = 0
-    assert excess(X, y, seeds=range(4)) < 0.001
+    assert excess(X, y, seeds=range(4), l2=1e-4) < 0.001
 
 
 def test_rare_counts_on_heavy_tails():

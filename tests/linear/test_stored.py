@@ -8,7 +8,7 @@ import pytest
 import onepass_jax as op
 from onepass_jax.core.files import load_archive, save_archive
 from onepass_jax.linear.training.trainer import Trainer
-from tests.linear import stored_later
+from tests.linear import stored_later, stored_priors
 from tests.linear.stored_cases import CHECKPOINTS, FOLDER, MODELS, going_on, rows_of
 
 
@@ -32,6 +32,13 @@ def test_a_model_of_version_3_and_a_checkpoint_of_version_2_open_whole(name, tmp
             np.testing.assert_equal({key: again[key] for key in model._state}, model._state)
         # A standard error here is 0.01 or more.
         np.testing.assert_allclose(stored_later.going_on(name, path), expected[name], atol=1e-3)
+
+
+@pytest.mark.parametrize("name", stored_priors.LOSSES)
+def test_a_file_with_the_default_penalty_goes_on_with_it(name, tmp_path):
+    path = shutil.copy(stored_priors.FOLDER / f"{name}.npz", tmp_path)
+    with np.load(stored_priors.FOLDER / "expected.npz") as expected:
+        np.testing.assert_allclose(stored_priors.going_on(name, path), expected[name], atol=1e-3)
 
 
 @pytest.mark.parametrize("name", MODELS)

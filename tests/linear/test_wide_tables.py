@@ -120,12 +120,31 @@ def test_storage_chunks_and_saving_change_nothing(tmp_path):
 
 
 @pytest.mark.usefixtures("small_blocks")
+@pytest.mark.parametrize("options", [{"l2": 0}, {}, {"l2": 0, "method": "batch"}, {"epochs": 2}])
+@pytest.mark.parametrize("levels", [300, 1500])
+def test_the_powers_of_a_year_beside_a_factor_give_the_least_squares_fit(levels, options):
+    rng = np.random.default_rng(0)
+    year, level = rng.integers(1990, 2021, 6000) * 1.0, rng.integers(levels, size=6000)
+    powers = ((year[:, None] - 2005) / 10) ** np.arange(1, 5)
+    y = powers.sum(1) + rng.normal(size=levels)[level] + 0.3 * rng.normal(size=6000)
+    factor = scipy.sparse.eye_array(levels, format="csr")[level]
+    X = scipy.sparse.hstack([factor, year[:, None] ** np.arange(1, 5)], "csr")
+    both = np.c_[powers, y]
+    within = both - (factor.T @ both / np.maximum(factor.sum(0), 1)[:, None])[level]
+    least = np.linalg.lstsq(within[:, :4], within[:, 4])[1][0]
+    errors = op.fit(X, y, loss="squared", **options).predict(X) - y
+    assert errors @ errors == pytest.approx(least, rel=1e-5)
+
+
 def test_columns_that_rounding_cannot_tell_apart_are_doubted():
     X, z = table(6000)
     year = np.random.default_rng(0).integers(1990, 2021, 6000) * 1.0
     X = scipy.sparse.hstack([X, year[:, None] ** np.arange(1, 5)], "csr")
+    y = targets(z + ((year - 2005) / 10) ** 4, "squared")
+    order = np.argsort(year != 2005)  # the first rows then show nothing of it
+    order = np.r_[np.tile(order[:100], 10), order]
     with pytest.warns(op.OnePassWarning, match="nearly collinear"):
-        model = op.fit(X, targets(z + ((year - 2005) / 10) ** 4, "squared"), loss="squared", l2=0)
+        model = op.fit(X[order], y[order], loss="squared", l2=0, shuffle=False)
     assert model.gap is None
 
 
@@ -144,7 +163,7 @@ def test_rows_sorted_by_class_are_doubted():
     X, z = table(20_000)
     y = targets(z, "log")
     with pytest.warns(op.OnePassWarning, match="far from random order"):
-        op.fit(X[np.argsort(y)], np.sort(y), shuffle=False)
+        op.fit(X[np.argsort(y)], np.sort(y), shuffle=False, epochs=1)
 
 
 @pytest.mark.slow
@@ -182,7 +201,7 @@ def test_rows_that_outgrow_the_matrix_go_on_by_the_kalman_rule(cause, monkeypatc
 def test_a_regression_with_no_matrix_says_so_and_has_no_intervals():
     X, z = table(5000, (1200, 6))
     with pytest.warns(op.OnePassWarning, match="regression can end far above"):
-        op.fit(X, z, loss="squared", l2=0.1)
+        op.fit(X, z, loss="squared", l2=0.1, epochs=1)
     for rows in (2000, 5000):
         with pytest.raises(op.InputError, match="too long and varied"):
             op.fit(X[:rows], z[:rows], loss="squared", intervals_for=0)

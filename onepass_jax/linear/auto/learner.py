@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import Self
 
@@ -22,12 +23,14 @@ from onepass_jax.linear.common.learner import (
     first_intercept,
 )
 from onepass_jax.linear.common.losses import Loss
+from onepass_jax.linear.common.prior import MOST_TRIALS, Prior
 from onepass_jax.linear.common.rows import Rows, less_offsets, padded
+from onepass_jax.linear.common.rule import SecondOrderRule
 from onepass_jax.linear.gram import limits
 from onepass_jax.linear.gram.descent import Quadratic
 from onepass_jax.linear.gram.rule import Gram
 from onepass_jax.linear.gram.state import GramState
-from onepass_jax.linear.kalman import prior
+from onepass_jax.linear.kalman.prior import Profile, offsets_of, profile
 from onepass_jax.linear.kalman.state import WideState
 from onepass_jax.linear.kalman.wide import Wide
 from onepass_jax.linear.newton import maths
@@ -71,15 +74,6 @@ def on_the_host() -> Iterator[None]:
         yield
 
 
-def _first_reaching(rows: Rows, column: int) -> int:
-    """The place of the first row with an entry at `column` or beyond, else the number of rows."""
-    for where, tile in rows.tiles() if rows.width > column else ():
-        reaching = (tile.matrix()[:, max(column, 0) :] != 0).sum(1)
-        if reaching.any():
-            return where.start + int(np.argmax(reaching > 0))
-    return rows.size
-
-
 @dataclasses.dataclass
 class AutoState:
     unit: float  # the mean weight of the first rows, by which all weights are divided
@@ -94,6 +88,7 @@ class AutoState:
     pass_rows: int = 0  # of the last pass over new rows
     pass_loss: float = 0.0  # their weighted losses, each before learning from its row
     pass_weight: float = 0.0
+    prior: Prior | None = None  # the default penalty
 
 
 class Auto(Learner[AutoState]):
@@ -103,16 +98,23 @@ class Auto(Learner[AutoState]):
     options = ("half_life",)
     most_weights = 1025  # 1,024 features and an intercept; a narrow row costs their square
     keep, pace = maths.KEEP, maths.PACE
-    rule: Narrow | Gram | Wide
+    rule: SecondOrderRule
+    narrow: Narrow | None  # the rule, while it is that one
 
     def __init__(self, settings: Settings, loss: Loss, state: AutoState) -> None:
         super().__init__(settings, loss, state)
+        self._take_rule()
+
+    def _take_rule(self) -> None:
+        """The one whose state is set."""
+        state, self.narrow = self.state, None
+        common = self.settings, self.loss, state.prior
         if state.narrow is not None:
-            self.rule = Narrow(settings, loss, state.narrow)
+            self.rule = self.narrow = Narrow(*common, state.narrow, self._widest(self.loss))
         elif state.gram is not None:
-            self.rule = Gram(settings, loss, state.gram)
+            self.rule = Gram(*common, state.gram)
         elif state.wide is not None:
-            self.rule = Wide(settings, loss, state.wide)
+            self.rule = Wide(*common, state.wide)
         else:
             raise InputError("The saved state is damaged: it has no rule.")
 
@@ -130,7 +132,7 @@ class Auto(Learner[AutoState]):
     def start(cls, settings: Settings, loss: Loss, head: Rows) -> Self:
         X = head.compressed()  # so that storage cannot break a tie between columns
         with np.errstate(over="ignore"):
-            columns = prior.profile(X)
+            columns = profile(X)
             if not np.isfinite(columns.squares.sum() + np.square(head.y).sum()):
                 raise DivergenceError(TOO_LARGE)
         width = len(columns.squares)
@@ -140,6 +142,9 @@ class Auto(Learner[AutoState]):
         X.resize((head.size, width))
         head = head.with_matrix(X)
         state = AutoState(float(head.weights.mean()), Drift.blank(loss.outputs, head.y))
+        if settings.default_penalty:
+            with on_the_host():
+                state.prior = Prior.of(settings, loss, head)
         if width <= cls._widest(loss):
             centre = settings.fit_intercept
             state.narrow = NarrowState.blank(intercept, head, centre, cls.keep, cls.pace)
@@ -147,12 +152,13 @@ class Auto(Learner[AutoState]):
             return cls(settings, loss, state)
         cls._allow_wide()
         if limits.suits(columns.filled, loss.outputs):
-            state.gram = GramState.blank(intercept, head, centres=settings.fit_intercept)
+            with on_the_host():
+                state.gram = GramState.blank(intercept, head, centres=settings.fit_intercept)
             return cls(settings, loss, state)
-        offsets = prior.offsets_of(X, columns) if settings.fit_intercept else np.zeros(0)
+        offsets = offsets_of(X, columns) if settings.fit_intercept else np.zeros(0)
         if len(offsets):
-            columns = prior.profile(less_offsets(head, offsets).csr)
-        state.wide = Wide.blank(settings, intercept, columns, offsets, head.size)
+            columns = profile(less_offsets(head, offsets).csr)
+        state.wide = Wide.blank(settings, state.prior, intercept, columns, offsets, head.size)
         return cls(settings, loss, state)
 
     @classmethod
@@ -167,19 +173,20 @@ class Auto(Learner[AutoState]):
         assert state.filled is not None
         state.narrow, mass = None, float(narrow.state.summary.mass)
         if not limits.suits(padded(state.filled, width), self.loss.outputs):
-            columns = prior.Profile(state.squares, state.filled)
+            columns = Profile(state.squares, state.filled)
             return self._go_wide(*narrow.expansion(), columns, np.zeros(0), count, mass)
-        summary, held = narrow.plain()
+        summary, held = narrow.state.summary, narrow.state.held
         past = Quadratic(summary.theta, float(summary.value), summary.gradient, summary.hessian)
         state.gram = GramState.taking_over(
             past, held, narrow.state.offsets, count, mass, intercept=self.settings.fit_intercept
         )
+        state.gram.rotation = narrow.state.rotation
         state.gram.least = narrow.state.sample.least if narrow.state.sample else 0.0
-        self.rule = Gram(self.settings, self.loss, state.gram)
+        self._take_rule()
 
-    def _leave_gram(self, gram: Gram) -> None:
-        old, self.state.gram = gram.state, None
-        columns = prior.Profile(old.squares[1:] / old.rows, old.entries[1:] / old.rows)
+    def _leave_gram(self, old: GramState) -> None:
+        gram, self.state.gram = Gram(self.settings, self.loss, self.state.prior, old), None
+        columns = Profile(old.squares[1:] / old.rows, old.entries[1:] / old.rows)
         theta, hessian, unlearned = gram.handed_over()
         self._go_wide(theta, hessian, columns, old.offsets, old.rows, old.mass)
         if unlearned.size:
@@ -189,14 +196,15 @@ class Auto(Learner[AutoState]):
         self,
         theta: np.ndarray,
         hessian: AnyMatrix,
-        columns: prior.Profile,
+        columns: Profile,
         offsets: np.ndarray,
         rows: int,
         mass: float,
     ) -> None:
-        self.state.wide = Wide.blank(self.settings, theta[0], columns, offsets, HEAD_ROWS)
-        self.rule = Wide(self.settings, self.loss, self.state.wide)
-        self.rule.absorb(theta, hessian, rows, mass)
+        state, settings = self.state, self.settings
+        state.wide = Wide.blank(settings, state.prior, theta[0], columns, offsets, HEAD_ROWS)
+        Wide(settings, self.loss, state.prior, state.wide).absorb(theta, hessian, rows, mass)
+        self._take_rule()
 
     @on_the_host()
     def begin_pass(self, *, repeat: bool) -> None:
@@ -208,6 +216,8 @@ class Auto(Learner[AutoState]):
             return Refiner(self.rule, state.refiner).begin_pass(state.pass_rows)
         if state.refiner is not None:
             self.rule.recentre(state.refiner.theta)
+        if state.prior is not None:
+            state.prior.forget_answers()
         state.refiner, state.pass_rows, state.pass_loss, state.pass_weight = None, 0, 0.0, 0.0
 
     @on_the_host()
@@ -218,24 +228,14 @@ class Auto(Learner[AutoState]):
         state.drift.update(rows.y)
         state.pass_rows += rows.size
         state.pass_weight += float(rows.weights.sum())
-        if isinstance(self.rule, Narrow):
-            widest = self._widest(self.loss)
-            fitting = _first_reaching(rows, widest)
-            self.rule.grow(min(rows.width, widest))
-            state.pass_loss += self.rule.learn(rows.take(slice(fitting)))
-            if fitting == rows.size:
-                return
-            self._leave_narrow(self.rule, rows.width)
-            rows = rows.take(slice(fitting, None))
-        while rows.size and isinstance(gram := self.rule, Gram):
-            part = rows.take(slice(gram.room))
-            fitting = _first_reaching(part, limits.widest(self.loss.outputs))
-            state.pass_loss += gram.learn(part.take(slice(fitting))) if fitting else 0
-            rows = rows.take(slice(fitting, None))
-            if fitting < part.size or gram.is_overgrown:
-                self._leave_gram(gram)
-        if rows.size:
-            state.pass_loss += self.rule.learn(rows)
+        self.rule.look_at(rows)
+        while rows.size:
+            count, losses, is_outgrown = self.rule.learn(rows)
+            rows, state.pass_loss = rows.take(slice(count, None)), state.pass_loss + losses
+            if is_outgrown and self.narrow is not None:
+                self._leave_narrow(self.narrow, rows.width)
+            elif is_outgrown and state.gram is not None:
+                self._leave_gram(state.gram)
 
     @on_the_host()
     def forget(self, share: float, span: int) -> None:
@@ -245,19 +245,18 @@ class Auto(Learner[AutoState]):
 
     @on_the_host()
     def current_theta(self) -> np.ndarray | None:
-        if isinstance(self.rule, Wide):
+        refiner = self.state.refiner
+        theta = self.rule.estimate() if refiner is None else refiner.theta
+        if theta is None or not self.rule.knows_curvature:
             return None
-        if self.state.refiner is not None:
-            theta = self.state.refiner.theta
-        elif isinstance(self.rule, Gram):
-            theta = self.rule.estimate()
-        else:
-            theta = self.rule.minimum()[0].theta
         return self.rule.uncentred(padded(theta, 1 + self.rule.width))
 
     def _answer(self) -> tuple[np.ndarray, float | None]:
         """θ after the first pass, and its gap. Notes the reasons to doubt it."""
-        theta, doubts, gap = self.rule.answer()
+        for _ in range(MOST_TRIALS):
+            theta, doubts, gap, cost = self.rule.answer()
+            if cost is None or not self.rule.follows(theta, cost / self.rule.mass):
+                break
         may_be_harmed = gap is None or gap > _HARMLESS_GAP
         if may_be_harmed and self.rule.minds_order and self.state.drift.is_ordered():
             doubts = ["ordered"]  # the other signs mean little then
@@ -278,10 +277,17 @@ class Auto(Learner[AutoState]):
             gap = None if _LASTING.intersection(doubts) else gap
         if not np.isfinite(theta).all():
             raise DivergenceError(TOO_LARGE)
-        theta = self.rule.uncentred(padded(theta, 1 + self.rule.width))
+        theta, mass, price = padded(theta, 1 + self.rule.width), self.rule.mass, 0.0
+        if state.prior is not None:
+            penalty, solver = self.rule.penalty(mass), functools.partial(self.rule.solver, theta)
+            if self.rule.knows_curvature:
+                theta = theta + state.prior.correction(theta, penalty, mass, solver)
+            price = float(np.einsum("j,jk,jk", penalty[:, 0], theta, theta)) / 2
         warnings = tuple(f"{opening}: {_DOUBTS[name]}" for name in doubts)
         name = self.rule.name if self.settings.method == "auto" else self.settings.method
-        return Outcome(theta, name, progressive, warnings, gap=gap)
+        wants_more = bool(doubts) and _LASTING.isdisjoint(doubts)
+        theta = self.rule.uncentred(theta)
+        return Outcome(theta, name, progressive, warnings, None, gap, wants_more, price / mass)
 
 
 class OnlineNewton(Auto):

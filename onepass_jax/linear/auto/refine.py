@@ -7,18 +7,17 @@ the cost is cut back. Memory does not depend on the number of rows.
 """
 
 import dataclasses
+import functools
 from typing import Annotated, Self
 
 import numpy as np
 
-from onepass_jax.core.errors import DivergenceError, InputError
+from onepass_jax.core.errors import DivergenceError
 from onepass_jax.linear.common import products
 from onepass_jax.linear.common.learner import TOO_LARGE
 from onepass_jax.linear.common.rows import PackedRows, Rows, concatenate
+from onepass_jax.linear.common.rule import SecondOrderRule
 from onepass_jax.linear.common.serialiser import StoredAs
-from onepass_jax.linear.gram.rule import Gram
-from onepass_jax.linear.kalman.wide import Wide
-from onepass_jax.linear.newton.narrow import Narrow
 
 _SAMPLE_ROWS = 1000  # on which a step's length is tried, to within a few percent
 _MEMORY = 6  # steps that L-BFGS remembers; each takes twice the room of θ
@@ -57,7 +56,7 @@ class RefinerState:
 class Refiner:
     """Works on a `RefinerState`, with what `rule` learned in the first pass."""
 
-    def __init__(self, rule: Narrow | Gram | Wide, state: RefinerState) -> None:
+    def __init__(self, rule: SecondOrderRule, state: RefinerState) -> None:
         self.rule, self.state = rule, state
 
     @staticmethod
@@ -66,15 +65,13 @@ class Refiner:
         return 80 if epochs == 2 else 96 + 24 * min(epochs - 2, _MEMORY)
 
     def begin_pass(self, rows: int) -> None:
-        state, size = self.state, self.state.theta.size * isinstance(self.rule, Narrow)
+        state, size = self.state, self.state.theta.size * self.rule.sums_hessian
         state.cost, state.mass, state.seen, state.stride = 0.0, 0.0, 0, -(-rows // _SAMPLE_ROWS)
         state.gradient, state.hessian = np.zeros(state.theta.shape), np.zeros((size, size))
         state.sample, state.least = None, 0.0
 
     def learn(self, rows: Rows) -> None:
         state, loss = self.state, self.rule.loss.smoothed(self.state.rounding)
-        if isinstance(self.rule, Wide) and rows.width > self.rule.width:
-            raise InputError("A later epoch has more features than the first. Give the same rows.")
         for _, tile in rows.tiles():
             tile = self.rule.centred(tile)
             z = loss.scalar.capped(products.scores(tile, state.theta), tile.y[:, None])
@@ -99,18 +96,18 @@ class Refiner:
             state.steps = np.concatenate([state.steps[1 - _MEMORY :], step[None]])
             state.changes = np.concatenate([state.changes[1 - _MEMORY :], change[None]])
 
-    def _direction(self, gradient: np.ndarray, penalty: np.ndarray) -> np.ndarray:
-        rule, pairs = self.rule, list(zip(self.state.steps, self.state.changes, strict=True))
-        if isinstance(rule, Narrow):
-            return rule.newton_step(self.state.hessian, gradient, penalty)
+    def _direction(self, gradient: np.ndarray) -> np.ndarray:
+        """That of L-BFGS, which with no step to remember is Newton's."""
+        pairs = list(zip(self.state.steps, self.state.changes, strict=True))
+        inverse_times = functools.partial(self.rule.inverse_times, hessian=self.state.hessian)
         shares = []
         for step, change in reversed(pairs):
             shares.append(np.vdot(step, gradient) / np.vdot(step, change))
             gradient = gradient - shares[-1] * change
-        direction = rule.covariance_times(gradient)
+        direction = inverse_times(gradient)
         if pairs:
             step, change = pairs[-1]
-            direction *= np.vdot(step, change) / np.vdot(change, rule.covariance_times(change))
+            direction *= np.vdot(step, change) / np.vdot(change, inverse_times(change))
         for (step, change), share in zip(pairs, reversed(shares), strict=True):
             direction += (share - np.vdot(change, direction) / np.vdot(step, change)) * step
         return -direction
@@ -132,19 +129,33 @@ class Refiner:
             bend = loss.value(z + length * move, sample.y) - level - length * tangent
             return length * slope + length**2 * stiffness + weights @ bend
 
-        scaled = not isinstance(self.rule, Wide) or len(state.steps)
+        scaled = self.rule.knows_curvature or len(state.steps)
         if scaled and change(1) <= 0.1 * slope:  # a fifth of what a quadratic would save
             return 1.0
         return _LENGTHS[np.argmin(np.nan_to_num([change(s) for s in _LENGTHS], nan=np.inf))]
+
+    def _adapt_penalty(self) -> bool:
+        """Let the default penalty follow θ, if that is the best so far. Returns whether it did."""
+        state, before = self.state, self.rule.penalty(self.state.mass)
+        cost = float(state.cost + np.vdot(before * state.theta, state.theta) / 2)
+        if cost > state.best_cost or not self.rule.follows(state.theta, cost / state.mass):
+            return False
+        added = self.rule.penalty(state.mass) - before
+        state.best_cost += float(np.vdot(added * state.best, state.best)) / 2
+        state.best_gradient = state.best_gradient + added * state.best
+        for step, change in zip(state.steps, state.changes, strict=True):
+            change += added * step
+        return True
 
     def end_pass(self) -> None:
         state, theta = self.state, self.state.theta
         if not state.seen:
             return
-        penalty = self.rule.settings.l2 * state.mass * (np.arange(len(theta)) > 0)[:, None]
+        has_moved = self._adapt_penalty()
+        penalty = self.rule.penalty(state.mass)
         cost = state.cost + np.vdot(penalty * theta, theta) / 2
         gradient, step = state.gradient + penalty * theta, theta - state.best
-        if not isinstance(self.rule, Narrow) and np.isfinite(state.best_cost):
+        if not self.rule.sums_hessian and np.isfinite(state.best_cost):
             self._remember(step, gradient - state.best_gradient)
         if not cost <= state.best_cost + 1e-14 * abs(cost):  # some 50 ε, for the sum's rounding
             slope = np.vdot(state.best_gradient, step)
@@ -152,12 +163,13 @@ class Refiner:
             # The usual bounds on backtracking: at least halve the step, and keep a tenth of it.
             state.theta = state.best + np.clip(np.nan_to_num(lowest), 0.1, 0.5) * step
             return
-        direction = self._direction(gradient, penalty)
+        direction = self._direction(gradient)
         slope = float(np.vdot(gradient, direction))
         length = self._length(direction, slope, penalty)
         state.best, state.best_cost, state.best_gradient = theta, cost, gradient
         state.theta, state.promise = theta + length * direction, -slope / 2 / (abs(cost) or 1.0)
-        if not isinstance(self.rule, Wide):
+        state.promise = np.inf if has_moved else state.promise
+        if self.rule.knows_curvature:
             state.gap = min(1.0, -slope / 2 / max(cost - state.least, -slope / 2 or 1.0))
         # Rounding a corner adds a cost in proportion to its width. Once a step promises only a
         # fiftieth of that width, a sharper corner would save more.

@@ -108,10 +108,10 @@ class Contest(Learner[None]):
     def _can_share(self, rows: Rows) -> bool:
         """A hinge has too little curvature to tell what leaving a row out would do."""
         first, loss = self._learners[0], self.loss
-        if not (isinstance(first, Auto) and isinstance(first.rule, Narrow)):
+        if not (isinstance(first, Auto) and first.narrow is not None):
             return False
         fits = (1 + rows.width) * loss.outputs <= first.most_weights
-        is_audited = loss.scalar.is_quadratic or first.rule.state.sample is not None
+        is_audited = loss.scalar.is_quadratic or first.narrow.state.sample is not None
         return fits and is_audited and not loss.scalar.has_flat_side
 
     def learn(self, rows: Rows) -> None:
@@ -137,8 +137,8 @@ class Contest(Learner[None]):
     def _narrow(self) -> Narrow:
         first = self._learners[0]
         assert isinstance(first, Auto)
-        assert isinstance(first.rule, Narrow)
-        return first.rule
+        assert first.narrow is not None
+        return first.narrow
 
     def _learn_shared(self, rows: Rows) -> None:
         self._sample.add(rows)

@@ -1,15 +1,17 @@
 """Columns so nearly collinear that sums of their products cannot tell them apart.
 
 The powers of a year are such. They are centred and turned onto their principal axes before any
-product is taken. A rotation leaves ‖w‖, and so the penalty, as it is.
+product is taken. A rotation leaves ‖w‖, and so the penalty `l2`, as it is.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 import scipy
 
 from onepass_jax.linear.common import products
+from onepass_jax.linear.common.design import AnyMatrix
 from onepass_jax.linear.common.learner import HEAD_ROWS
 from onepass_jax.linear.common.rows import Rows
 
@@ -25,8 +27,18 @@ class Rotation(NamedTuple):
     columns: np.ndarray
     axes: np.ndarray  # an orthogonal matrix, with a row for each of the columns
 
-    def of_rows(self, X: np.ndarray) -> np.ndarray:
-        """Turn the rows of X, in place."""
+    def matrix(self, size: int, first: int = 0) -> AnyMatrix:
+        """What turns rows of `size` entries, of which the features begin at place `first`."""
+        places, others = first + self.columns, np.ones(size)
+        others[places] = 0
+        at = np.repeat(places, len(places)), np.tile(places, len(places))
+        turned = scipy.sparse.csr_array((self.axes.ravel(), at), shape=(size, size))
+        return scipy.sparse.csr_array(turned + scipy.sparse.diags_array(others))
+
+    def of_rows(self, X: AnyMatrix) -> AnyMatrix:
+        """Turn the rows of X, in place if it is dense."""
+        if not isinstance(X, np.ndarray):
+            return (X @ self.matrix(X.shape[1])).sorted_indices()
         X[:, self.columns] = X[:, self.columns] @ self.axes
         return X
 
@@ -34,6 +46,11 @@ class Rotation(NamedTuple):
         """Turn θ back to the columns as they were given, in place."""
         theta[1 + self.columns] = self.axes @ theta[1 + self.columns]
         return theta
+
+    def of_precision(self, precision: np.ndarray) -> np.ndarray:
+        """From a prior's precision for each feature to that along each axis, in place."""
+        precision[self.columns] = precision[self.columns] @ self.axes**2
+        return precision
 
     def after(self, first: "Rotation | None") -> "Rotation":
         """The rotation that is `first`, and then this."""
@@ -52,28 +69,32 @@ def principal_axes(X: np.ndarray) -> np.ndarray:
 def basis_for(rows: Rows, centre: bool) -> tuple[np.ndarray, Rotation | None]:
     """What to take off the columns, which is 0 unless `centre`; and then how to turn them."""
     offsets = products.far_offsets(rows) * centre
-    if rows.mostly_zero and rows.width > _MOST_COLUMNS:
-        return offsets, None
-    return offsets, _rotation_for(_telling(rows), offsets, centre)
+    return offsets, rotation_for(rows, offsets, centre)
 
 
 def _telling(rows: Rows) -> Rows:
     """Rows from all over, and the longest: a placeholder in several columns ties them together."""
     if rows.size <= HEAD_ROWS:
         return rows
-    tiles = (tile.dense(rows.width) for _, tile in rows.tiles())
-    lengths = np.concatenate([np.einsum("ij,ij->i", X, X) for X in tiles])
+    tiles: Iterator[AnyMatrix] = (tile.matrix() for _, tile in rows.tiles())
+    lengths = np.concatenate([(X**2).sum(1) for X in tiles])
     spaced = np.arange(HEAD_ROWS) * rows.size // HEAD_ROWS
     return rows.take(np.r_[spaced, np.argpartition(lengths, -_LONGEST)[-_LONGEST:]])
 
 
-def _rotation_for(head: Rows, offsets: np.ndarray, centre: bool) -> Rotation | None:
-    """It sets the `offsets` of the columns that it turns."""
-    X = head.dense(head.width)
-    columns = np.flatnonzero((np.count_nonzero(X, axis=0) > len(X) / 2) & (X[0] != X).any(0))
+def rotation_for(rows: Rows, offsets: np.ndarray, centre: bool) -> Rotation | None:
+    """It sets the `offsets` of the columns that it turns, which are mostly not zero."""
+    spaced = rows.take(slice(None, None, -(-rows.size // HEAD_ROWS))).compressed()
+    used, counts = np.unique(spaced.indices[spaced.data != 0], return_counts=True)
+    columns = used[counts > spaced.shape[0] / 2]
+    if len(columns) < 2:
+        return None
+    X = _telling(rows).matrix()[:, columns]
+    X = X if isinstance(X, np.ndarray) else X.toarray()
+    varies = (X[0] != X).any(0)
+    columns, X = columns[varies], X[:, varies]
     if not 1 < len(columns) <= min(_MOST_COLUMNS, len(X) / 2):
         return None
-    X = X[:, columns]
     # The origin is a row, as it obeys any relation between the columns; and not a mean, which one
     # outlier would drag away. Of the first few rows it is the one nearest their medians.
     some, lengths = X[:15], np.linalg.norm(X, axis=0)

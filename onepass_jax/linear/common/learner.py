@@ -34,14 +34,8 @@ class Outcome(NamedTuple):
     warnings: tuple[str, ...] = ()
     eta0: float | None = None
     gap: float | None = None  # as `LinearModel.gap`
-
-
-class Answer(NamedTuple):
-    """What a rule of `method="auto"` makes of the rows so far."""
-
-    theta: np.ndarray  # in the rule's own coordinates
-    doubts: list[str]  # the names of the reasons to doubt it
-    gap: float | None = None  # as `LinearModel.gap`
+    wants_more: bool = False  # whether more passes over the same rows may lift its warnings
+    price: float = 0.0  # what the default penalty adds to the mean loss
 
 
 class Learner(abc.ABC, Generic[State]):
@@ -56,6 +50,7 @@ class Learner(abc.ABC, Generic[State]):
     state_type: ClassVar[type]  # a record, as `serialiser` takes it
     options: ClassVar[tuple[str, ...]] = ()  # the optional settings that it reads
     holds_rows: ClassVar[bool] = False  # whether it keeps all rows, and so needs and allows no more
+    takes_prior: ClassVar[bool] = True  # whether it can penalise each weight in its own unit
     most_weights: ClassVar[int] = 4096  # for a full matrix, which then takes 128 MiB
 
     def __init__(self, settings: Settings, loss: Loss, state: State) -> None:

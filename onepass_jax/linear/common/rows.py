@@ -146,6 +146,15 @@ def less_offsets(rows: Rows, offsets: np.ndarray) -> Rows:
     return rows.with_matrix(X - scipy.sparse.csr_array(shift, shape=X.shape))
 
 
+def first_reaching(rows: Rows, column: int) -> int:
+    """The place of the first row with an entry at `column` or beyond, else the number of rows."""
+    for where, tile in rows.tiles() if rows.width > column else ():
+        reaching = (tile.matrix()[:, max(column, 0) :] != 0).sum(1)
+        if reaching.any():
+            return where.start + int(np.argmax(reaching > 0))
+    return rows.size
+
+
 def float_type(X: Matrix) -> type:
     return np.float32 if X.dtype == np.float32 else np.float64
 

@@ -1,4 +1,4 @@
-"""The cost λ/2·‖w‖² + weighted mean loss over rows in memory, in the form batch solvers take."""
+"""The cost Σ λ·w²/2 + weighted mean loss over rows in memory, in the form batch solvers take."""
 
 from collections.abc import Callable
 
@@ -16,15 +16,21 @@ _FLAT = 1e-10  # added to a curvature that may be 0, as the intercept's; scaled 
 class BatchCost:
     """The cost as a function of a flat vector p, where θ = origin + scale·p row by row.
 
-    A scale of 0 holds a row of θ at the origin; other scales precondition.
+    A scale of 0 holds a row of θ at the origin; other scales precondition. `l2` has a λ for each
+    feature.
     """
 
     def __init__(
-        self, rows: Rows, loss: Loss, l2: float, scale: np.ndarray, origin: np.ndarray | float = 0.0
+        self,
+        rows: Rows,
+        loss: Loss,
+        l2: np.ndarray,
+        scale: np.ndarray,
+        origin: np.ndarray | float = 0.0,
     ) -> None:
         self.rows = rows._replace(weights=rows.weights / rows.weights.sum())
         self.loss, self.scale, self.origin = loss, scale[:, None], origin
-        self.penalty = np.r_[0.0, np.full(rows.width, l2)][:, None]
+        self.penalty = np.r_[0.0, l2][:, None]
 
     def _move(self, params: np.ndarray) -> np.ndarray:
         return self.scale * params.reshape(len(self.scale), -1)
@@ -75,6 +81,22 @@ class BatchCost:
         inverse = self._rough_inverse(rows, curvature)
         hessian.preconditioner = operator(shape, matvec=inverse, dtype=np.float64)
         return hessian
+
+    def solver(self, theta: np.ndarray, penalty: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+        """The product with the inverse of the Hessian at θ, were this the penalty."""
+        scale = (self.scale[:, 0] > 0) / np.sqrt(
+            1 / np.where(self.scale > 0, self.scale, 1) ** 2 + penalty
+        )[:, 0]
+        other = BatchCost(self.rows, self.loss, penalty[1:, 0], scale, theta)
+        hessian = other.hessian(np.zeros(theta.size))
+        if isinstance(hessian, np.ndarray):
+            hessian[np.diag_indices(theta.size)] += _FLAT
+
+        def times(vector: np.ndarray) -> np.ndarray:
+            right, rough = (other.scale * vector).ravel(), getattr(hessian, "preconditioner", None)
+            return other._move(scipy.sparse.linalg.cg(hessian, right, rtol=1e-7, M=rough)[0])
+
+        return times
 
     def _rough_inverse(self, rows: Rows, curvature: np.ndarray) -> Callable[..., np.ndarray]:
         """Of the Hessian, as if the columns were uncorrelated once their means are taken off."""

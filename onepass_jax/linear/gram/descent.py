@@ -97,13 +97,18 @@ class Descent:
             self._solver = grams.Solver(self.hessian(), self._added, self.loss)
         return self._solver
 
-    def inverse_times(self, vector: np.ndarray, tolerance: float) -> np.ndarray:
-        """The inverse of the Hessian at θ, times a vector shaped as θ."""
+    def inverse_times(
+        self, vector: np.ndarray, tolerance: float, *, exact: bool = False
+    ) -> np.ndarray:
+        """The inverse of the Hessian at θ, times a vector shaped as θ.
+
+        Unless it is `exact`, the vector is a gradient, and is no more accurate than the cost.
+        """
         if self._solver is not None and self._solver.iterations > _STALE and self.rows.size:
             self._solver = None
         solver = self.solver
         times = self._times(self._added + grams.DAMPING * solver.scale**2)
-        noise = _ROUNDOFF * self.scale**0.5
+        noise = 0.0 if exact else _ROUNDOFF * self.scale**0.5
         return solver.solve(times, vector.ravel(), tolerance, noise).reshape(vector.shape)
 
     def _times(self, added: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:

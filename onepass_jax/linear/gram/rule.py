@@ -5,15 +5,19 @@ easiest are folded into a quadratic, so that a block of the hardest is left. For
 are folded in, and nothing is lost.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 import scipy.sparse
 
 from onepass_jax.core.errors import DivergenceError
 from onepass_jax.linear.common import design
 from onepass_jax.linear.common.design import AnyMatrix, Design
-from onepass_jax.linear.common.learner import LARGE_GAP, TOO_LARGE, Answer
+from onepass_jax.linear.common.learner import LARGE_GAP, TOO_LARGE
 from onepass_jax.linear.common.losses import Loss
-from onepass_jax.linear.common.rows import Rows, less_offsets, padded
+from onepass_jax.linear.common.prior import Prior
+from onepass_jax.linear.common.rows import Rows, first_reaching, less_offsets, padded
+from onepass_jax.linear.common.rule import Answer, Learned, SecondOrderRule
 from onepass_jax.linear.common.serialiser import check_shapes
 from onepass_jax.linear.gram import audit, folding, limits
 from onepass_jax.linear.gram.descent import Descent, Quadratic
@@ -28,13 +32,16 @@ _ROUGHLY, _EXACTLY = (0.05, 0.03), (1e-8, 1e-6)
 _HIDDEN = 1e-9  # of the cost: damping may shrink what a step promises a million times
 
 
-class Gram:
-    """Works on a `GramState`. It has the same methods as `Narrow`, where both make sense."""
+class Gram(SecondOrderRule):
+    """Works on a `GramState`."""
 
     name = "gram-newton"
 
-    def __init__(self, settings: Settings, loss: Loss, state: GramState) -> None:
-        self.settings, self.loss, self.state = settings, loss, state
+    def __init__(
+        self, settings: Settings, loss: Loss, prior: Prior | None, state: GramState
+    ) -> None:
+        super().__init__(settings, loss, prior)
+        self.state = state
         self._answered: Descent | None = None  # until the state changes
         shape = (1 + self.width, loss.outputs)
         check_shapes(
@@ -51,12 +58,19 @@ class Gram:
         return len(self.state.centre) - 1
 
     @property
+    def rows(self) -> int:
+        return self.state.rows
+
+    @property
+    def mass(self) -> float:
+        return self.state.mass
+
+    @property
     def rounding(self) -> float:
         return self.state.rounding
 
     @property
     def minds_order(self) -> bool:
-        """Whether any row has been replaced by a quadratic that is not its loss."""
         return self.state.sample.seen > 0
 
     @property
@@ -72,6 +86,10 @@ class Gram:
     def is_overgrown(self) -> bool:
         """Whether the rows have become too long, or the matrix too large, to go on with."""
         return self.room == 0 or self.state.past.hessian.size > design.MOST_ENTRIES
+
+    def _precision(self, prior: Prior) -> np.ndarray:
+        precision, rotation = super()._precision(prior), self.state.rotation
+        return precision if rotation is None else rotation.of_precision(precision)
 
     def grow(self, width: int) -> None:
         """Add columns, as if they had been there all along and held zeros."""
@@ -90,25 +108,36 @@ class Gram:
         state.squares = padded(state.squares, 1 + width)
 
     def centred(self, rows: Rows) -> Rows:
-        """The rows at this rule's width, less its centre. Pass a tile, as this may copy."""
         if rows.width > self.width:
             rows = rows.with_matrix(rows.matrix()[:, : self.width])
-        return less_offsets(rows, self.state.offsets)
+        if (rotation := self.state.rotation) is None:
+            return less_offsets(rows, self.state.offsets)
+        X = less_offsets(rows, self.state.centre[1:]).X
+        return rows.with_matrix(rotation.of_rows(X))
 
     def uncentred(self, theta: np.ndarray) -> np.ndarray:
-        theta = theta.copy()
+        theta, rotation = theta.copy(), self.state.rotation
+        theta = theta if rotation is None else rotation.undone(theta)
         theta[0] -= self.state.centre @ theta
         if self.loss.softmax:  # only their differences matter
             theta -= theta.mean(1, keepdims=True)
         return theta
 
-    def learn(self, rows: Rows) -> float:
+    def learn(self, rows: Rows) -> Learned:
+        rows = rows.take(slice(self.room))
+        count = first_reaching(rows, limits.widest(self.loss.outputs))
+        losses = self._learn(rows.take(slice(count))) if count else 0.0
+        return Learned(count, losses, count < rows.size or self.is_overgrown)
+
+    def _learn(self, rows: Rows) -> float:
         """Take up to `room` rows in `limits`. Returns their weighted losses before learning."""
         self.grow(min(rows.width, limits.widest(self.loss.outputs)))
         state, self._answered = self.state, None
         centre = state.centre.copy()
         centre[0] = not self.settings.fit_intercept  # a column of zeros moves no intercept
         new = Design.of(rows, len(centre), dense=self._is_dense).less(centre)
+        if state.rotation is not None:
+            new = new._replace(X=new.X @ state.rotation.matrix(len(centre), first=1))
         if not np.isfinite(new.X.sum()):
             raise DivergenceError(TOO_LARGE)
         losses = float(
@@ -138,7 +167,7 @@ class Gram:
     def _descent(self, past: Quadratic, rows: Design, rounding: float, *, steady: bool) -> Descent:
         """A level's first rows would send its weight far off. A `steady` descent holds it back."""
         scalar, ridge = self.loss.scalar, self._ridge(rows, past.theta)
-        penalty = np.maximum(self.settings.l2 * self.state.mass, ridge * steady)
+        penalty = np.maximum(self.penalty(self.mass), ridge * steady)
         penalty[0] = 0
         if scalar.is_quadratic:
             z = rows.scores(past.theta, self.loss)
@@ -192,7 +221,6 @@ class Gram:
         return easy
 
     def forget(self, share: float, span: int) -> None:
-        """See `Learner.forget`."""
         state, (theta, value, gradient, hessian), self._answered = self.state, self.state.past, None
         state.past = Quadratic(theta, share * value, share * gradient, share * hessian)
         state.held, *state.fresh = (part.scaled(share) for part in (state.held, *state.fresh))
@@ -201,7 +229,6 @@ class Gram:
         state.due = min(state.due, state.rows + span)
 
     def estimate(self) -> np.ndarray:
-        """A rough θ for the rows so far. The state is left alone."""
         state, is_quadratic = self.state, self.loss.scalar.is_quadratic
         if state.solved_rows == state.rows:
             return state.past.theta
@@ -237,24 +264,28 @@ class Gram:
         return descent, audit.correct(descent, sample, lambda at: self._run(at, *_EXACTLY), small)
 
     def answer(self) -> Answer:
-        """θ for the rows so far, the reasons to doubt it, and its gap. The state is left alone."""
         descent, excess = self._audited()
         # An exact fit leaves only rounding in the cost.
         cost = max(self._cost(descent), 1e-12 * descent.scale, np.finfo(float).tiny)
         gap = float((excess + descent.left) / cost)
         doubts = ["unsolved" if descent.left > excess else "thin"] * (gap > LARGE_GAP)
-        is_free = self.loss.scalar.is_logistic and not self.settings.l2
+        is_free = self.loss.scalar.is_logistic and not (self.settings.l2 or self.prior)
         if is_free and self.loss.value(descent.z, descent.rows.y).max() < np.log(2):
             return Answer(descent.past.theta, ["unbounded"], None)  # every row is on its side
         if descent.hidden_saving() > _HIDDEN * cost:
             return Answer(descent.past.theta, ["collinear"], None)
-        return Answer(descent.past.theta, doubts, gap)
+        return Answer(descent.past.theta, doubts, gap, cost)
 
-    def covariance_times(self, vector: np.ndarray) -> np.ndarray:
-        """The inverse of the Hessian at the answer, times a vector shaped as θ."""
+    def inverse_times(self, vector: np.ndarray, hessian: np.ndarray) -> np.ndarray:
+        """With the Hessian at the first pass's answer."""
         self._answered = self._answered or self._audited()[0]
         vector = np.r_[vector[:1] * self.settings.fit_intercept, vector[1:]]
         return self._answered.afresh().inverse_times(vector, _EXACTLY[1])
+
+    def solver(self, theta: np.ndarray, penalty: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+        past, loss = self.state.past._replace(theta=theta), self.loss.smoothed(self.rounding)
+        descent = Descent(past, self._unfolded(), loss, penalty, 0 * penalty)
+        return lambda vector: descent.inverse_times(vector, _EXACTLY[1], exact=True)
 
     def handed_over(self) -> tuple[np.ndarray, AnyMatrix, Rows]:
         """For another rule: θ and the Hessian, for the centred columns, and the rows of the block.
@@ -265,16 +296,23 @@ class Gram:
         descent = self._descent(
             state.past, design.joined([state.held], columns), self.rounding, steady=True
         )
-        rest = design.joined([state.held.take(slice(0)), *state.fresh], columns).less(-state.centre)
+        theta, hessian = self._run(descent, *_ROUGHLY).past.theta, descent.hessian()
+        rest = design.joined([state.held.take(slice(0)), *state.fresh], columns)
+        if state.rotation is not None:
+            turn = state.rotation.matrix(columns, first=1)
+            each = scipy.sparse.kron(turn, np.eye(self.loss.outputs), format="csr")
+            theta, hessian = turn @ theta, each @ hessian @ each.T
+            rest = rest._replace(X=rest.X @ turn.T)
+        rest = rest.less(-state.centre)
         state.rows, state.mass = state.rows - rest.size, state.mass - float(rest.weights.sum())
         rows = Rows(rest.X[:, 1:], np.arange(rest.size), rest.y, rest.weights, rest.offset)
-        return self._run(descent, *_ROUGHLY).past.theta, descent.hessian(), rows
+        return theta, hessian, rows
 
     def recentre(self, theta: np.ndarray) -> None:
         """Tilt the quadratic so that `theta`, found by other means, is the minimum."""
         state, self._answered = self.state, None
         rows, loss = self._unfolded(), self.loss.smoothed(state.rounding)
         gradient = rows.X.T @ (rows.weights[:, None] * loss.slope(rows.scores(theta, loss), rows.y))
-        gradient[1:] += self.settings.l2 * state.mass * theta[1:]
+        gradient += self.penalty(state.mass) * theta
         moved = state.past.moved(theta - state.past.theta)
         state.past, state.sample.parts = moved._replace(gradient=-gradient), []

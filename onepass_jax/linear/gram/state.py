@@ -7,6 +7,7 @@ import numpy as np
 import scipy.sparse
 
 from onepass_jax.linear.common import design
+from onepass_jax.linear.common.basis import Rotation, rotation_for
 from onepass_jax.linear.common.design import Design, Sample
 from onepass_jax.linear.common.rows import DenseRows, Rows, padded
 from onepass_jax.linear.gram.descent import Quadratic
@@ -30,6 +31,7 @@ class GramState:
     least: float = 0.0  # and of their losses, were each score perfect
     due: int = FIRST_SOLVE  # the value of `rows` at which the block is full
     solved_rows: int = 0  # and at the last solve
+    rotation: Rotation | None = None  # of some features, after the centre is taken off
 
     @classmethod
     def blank(cls, intercept: np.ndarray, first: Rows, *, centres: bool) -> Self:
@@ -40,9 +42,9 @@ class GramState:
         empty = np.zeros if is_dense else scipy.sparse.csr_array
         past = Quadratic(theta, 0.0, np.zeros_like(theta), empty((theta.size, theta.size)))
         held = Design(empty((0, len(theta))), np.zeros(0), np.zeros(0))
-        return cls(
-            past, held, head.middle() * centres, np.zeros(len(theta), int), np.zeros(len(theta))
-        )
+        centre, size = head.middle() * centres, len(theta)
+        rotation = rotation_for(first, centre[1:], centres)
+        return cls(past, held, centre, np.zeros(size, int), np.zeros(size), rotation=rotation)
 
     @classmethod
     def taking_over(

@@ -45,10 +45,13 @@ def offsets_of(X: Sparse, columns: Profile) -> np.ndarray:
     return np.bincount(common[moved], means[moved]).astype(float)
 
 
-def block_and_floors(columns: Profile, outputs: int) -> tuple[np.ndarray, int, np.ndarray, float]:
+def block_and_floors(
+    columns: Profile, outputs: int, *, is_table: bool
+) -> tuple[np.ndarray, int, np.ndarray, float]:
     """The block's columns and its size, then the least precision of each column and of a new one.
 
     The floors follow the columns' units. The block takes the columns that are largest in those.
+    Like units count as one, unless the default penalty has found that this `is_table`.
     """
     used = np.flatnonzero(columns.squares)
     if not len(used):
@@ -56,7 +59,8 @@ def block_and_floors(columns: Profile, outputs: int) -> tuple[np.ndarray, int, n
     logs = np.log(columns.squares[used] / columns.filled[used])
     usual = np.median(logs)
     far = logs - usual
-    units = np.exp(usual + far - far * _SAME_UNIT**2 / np.maximum(far**2, _SAME_UNIT**2))
+    merged = 0 if is_table else far * _SAME_UNIT**2 / np.maximum(far**2, _SAME_UNIT**2)
+    units = np.exp(usual + far - merged)
     shares = columns.squares[used] / units
 
     # Half as many places as a row has entries, but 32 to 256; or all the columns, if they fit.

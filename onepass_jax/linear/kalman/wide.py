@@ -6,14 +6,17 @@ import numpy as np
 
 from onepass_jax.compiled import simd
 from onepass_jax.compiled.losses import for_kernels
-from onepass_jax.core.errors import DivergenceError
+from onepass_jax.core.errors import DivergenceError, InputError
 from onepass_jax.linear.common.design import AnyMatrix
-from onepass_jax.linear.common.learner import TOO_LARGE, Answer
+from onepass_jax.linear.common.learner import TOO_LARGE
 from onepass_jax.linear.common.losses import Loss
+from onepass_jax.linear.common.prior import Prior
 from onepass_jax.linear.common.rows import Rows, csr_arrays, kernel_targets, less_offsets, padded
+from onepass_jax.linear.common.rule import Answer, Learned, SecondOrderRule
 from onepass_jax.linear.common.serialiser import check_shapes
-from onepass_jax.linear.kalman import maths, prior
+from onepass_jax.linear.kalman import maths
 from onepass_jax.linear.kalman.kernels import SCRATCH, kalman_pass, tighten
+from onepass_jax.linear.kalman.prior import Profile, block_and_floors
 from onepass_jax.linear.kalman.state import WideState
 from onepass_jax.linear.settings import Settings
 
@@ -22,13 +25,17 @@ from onepass_jax.linear.settings import Settings
 _STRONGER, _PENALTY_SHARE = 3, 0.05
 
 
-class Wide:
-    """Works on a `WideState`. It has the same methods as `Narrow`, where both make sense."""
+class Wide(SecondOrderRule):
+    """Works on a `WideState`. Under the default penalty, its own prior is the penalty."""
 
-    name, minds_order, rounding = "implicit-kalman", True, maths.ROUNDING
+    name, knows_curvature = "implicit-kalman", False
+    minds_order, rounding = True, maths.ROUNDING
 
-    def __init__(self, settings: Settings, loss: Loss, state: WideState) -> None:
-        self.settings, self.loss, self.state = settings, loss, state
+    def __init__(
+        self, settings: Settings, loss: Loss, prior: Prior | None, state: WideState
+    ) -> None:
+        super().__init__(settings, loss, prior)
+        self.state = state
         outputs, size = loss.outputs, simd.LANES * (state.block_mean.shape[-1] // simd.LANES)
         check_shapes(
             {
@@ -45,15 +52,18 @@ class Wide:
     @staticmethod
     def blank(
         settings: Settings,
+        prior: Prior | None,
         intercept: np.ndarray,
-        columns: prior.Profile,
+        columns: Profile,
         offsets: np.ndarray,
         rows: int,
     ) -> WideState:
         """For `columns` as the first `rows` have them, once `offsets` are taken off."""
-        block, size, floors, typical = prior.block_and_floors(columns, len(intercept))
-        least = settings.l2 * rows
-        precision = np.maximum(padded(floors, len(offsets), fill=typical), least)
+        is_table = prior is not None and not prior.shared
+        block, size, floors, typical = block_and_floors(columns, len(intercept), is_table=is_table)
+        least = settings.l2 * rows if prior is None else prior.shared
+        floors = padded(floors, len(offsets), fill=typical)
+        precision = np.maximum(floors, least if prior is None else prior.after(rows, len(floors)))
         table = np.zeros((len(precision), 2, len(intercept)))
         table[:, 1], table[block] = 1 / precision[:, None], 0
         inside = np.r_[max(typical, least), precision[block]]
@@ -71,6 +81,20 @@ class Wide:
     @property
     def width(self) -> int:
         return len(self.state.table)
+
+    @property
+    def rows(self) -> int:
+        return self.state.rows
+
+    @property
+    def mass(self) -> float:
+        return self.state.mass
+
+    def _precision(self, prior: Prior) -> np.ndarray:
+        return self.state.precision
+
+    def look_at(self, rows: Rows) -> None:
+        """A feature that comes later gets the usual precision, whatever its unit."""
 
     @property
     def _members(self) -> np.ndarray:
@@ -129,10 +153,9 @@ class Wide:
         state.block_mean, state.block_covariance = mean, covariance
         return total
 
-    def learn(self, rows: Rows) -> float:
-        """Returns the weighted sum of the rows' losses before learning from them."""
+    def learn(self, rows: Rows) -> Learned:
         self.grow(rows.width)
-        state, total = self.state, 0.0
+        state, total, count = self.state, 0.0, rows.size
         if self.settings.engine == "jax":
             from onepass_jax.linear.kalman.jax_form import jax_pass
 
@@ -150,10 +173,10 @@ class Wide:
         if not math.isfinite(total):
             raise DivergenceError(TOO_LARGE)
         state.losses += total
-        return total
+        return Learned(count, total)
 
     def forget(self, share: float, span: int) -> None:
-        """See `Learner.forget`. The whole belief is loosened, and then the prior made up again."""
+        """The whole belief is loosened, and then the prior made up again."""
         state, lost = self.state, 1 - share
         state.table[:, 1] /= share
         state.table /= 1 + lost * state.precision[:, None, None] * state.table[:, 1:]
@@ -167,9 +190,14 @@ class Wide:
         theta[members] = inside[:, : len(members)].T
         return theta
 
+    def estimate(self) -> None:
+        return None
+
     def answer(self) -> Answer:
-        """θ for the rows so far, and the reasons to doubt it. The state is left alone."""
         state, penalty = self.state, self.settings.l2 * self.state.mass
+        doubts = [] if self.loss.scalar.classifies else ["diagonal"]
+        if self.prior is not None:
+            return Answer(self._merged(state.table[:, 0], state.block_mean), doubts)
         added = maths.final_change(penalty, state.block_precision)
         inside, _ = maths.tightened_block(state.block_mean, state.block_covariance, added)
         table, precision = state.table, state.precision
@@ -179,22 +207,22 @@ class Wide:
         price = np.einsum("j,jk,jk", stood_in, theta[1:], theta[1:]) / 2
         if price > _PENALTY_SHARE * state.losses:
             return Answer(theta, ["tiny"])
-        return Answer(theta, [] if self.loss.scalar.classifies else ["diagonal"])
+        return Answer(theta, doubts)
 
-    def covariance_times(self, vector: np.ndarray) -> np.ndarray:
+    def inverse_times(self, vector: np.ndarray, hessian: np.ndarray) -> np.ndarray:
         inside = padded(vector[self._members], self.state.block_mean.shape[1])
         inside = np.einsum("kij,jk->ki", self.state.block_covariance, inside)
         return self._merged(self.state.table[:, 1] * vector[1:], inside)
 
     def recentre(self, theta: np.ndarray) -> None:
-        """Take `theta`, found by other means, as the mean."""
         state, members = self.state, self._members
         state.table[:, 0] = theta[1:]
         state.table[state.block] = 0
         state.block_mean[:, : len(members)] = theta[members].T
 
     def centred(self, rows: Rows) -> Rows:
-        """The rows less this rule's offsets. Pass a tile, as this may copy."""
+        if rows.width > self.width:
+            raise InputError("A later epoch has more features than the first. Give the same rows.")
         return less_offsets(rows, self.state.offsets)
 
     def uncentred(self, theta: np.ndarray) -> np.ndarray:

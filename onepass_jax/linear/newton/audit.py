@@ -11,9 +11,10 @@ import numpy as np
 import scipy
 
 from onepass_jax.linear.common.hardness import folded_curvature
-from onepass_jax.linear.common.learner import LARGE_GAP, Answer
+from onepass_jax.linear.common.learner import LARGE_GAP
 from onepass_jax.linear.common.losses import Loss
 from onepass_jax.linear.common.rows import DenseRows
+from onepass_jax.linear.common.rule import Answer
 from onepass_jax.linear.newton import maths
 from onepass_jax.linear.newton.maths import Rule, Summary
 from onepass_jax.linear.newton.sample import Sample
@@ -301,4 +302,4 @@ def answer(
     # An error of k standard errors in each weight costs k²/2 a weight, times the noise's variance.
     noise = max(loss.dispersion, 2 * cost / summary.mass) * summary.spread / loss.dispersion
     is_astray = for_intervals and 2 * gap * cost > 0.5**2 * theta.size * noise
-    return Answer(theta, [_cause(found, rows(), rule)] if is_astray else [], gap)
+    return Answer(theta, [_cause(found, rows(), rule)] if is_astray else [], gap, cost)

@@ -11,9 +11,11 @@ from onepass_jax.core.arrays import Carry
 from onepass_jax.core.errors import DivergenceError
 from onepass_jax.linear.common import products
 from onepass_jax.linear.common.basis import Rotation, basis_for
-from onepass_jax.linear.common.learner import TOO_LARGE, Answer
+from onepass_jax.linear.common.learner import TOO_LARGE
 from onepass_jax.linear.common.losses import Loss
-from onepass_jax.linear.common.rows import DenseRows, Rows, padded
+from onepass_jax.linear.common.prior import Prior
+from onepass_jax.linear.common.rows import DenseRows, Rows, first_reaching, padded
+from onepass_jax.linear.common.rule import Answer, Learned, SecondOrderRule
 from onepass_jax.linear.common.serialiser import INLINE, check_shapes
 from onepass_jax.linear.newton import audit, maths, screening, turning
 from onepass_jax.linear.newton.maths import Backend, Rule, Summary
@@ -67,16 +69,19 @@ class NarrowState:
         return cls(summary, DenseRows.empty(1 + head.width), offsets, keep, pace, rotation)
 
 
-class Narrow:
-    """Works on a `NarrowState`, whose arrays grow with the features."""
+class Narrow(SecondOrderRule):
+    """Works on a `NarrowState`, whose arrays grow with the features, up to `widest`."""
 
-    name = "block-newton"
+    name, sums_hessian = "block-newton", True
 
-    def __init__(self, settings: Settings, loss: Loss, state: NarrowState) -> None:
-        self.settings, self.loss, self.state = settings, loss, state
+    def __init__(
+        self, settings: Settings, loss: Loss, prior: Prior | None, state: NarrowState, widest: int
+    ) -> None:
+        super().__init__(settings, loss, prior)
+        self.state, self._widest = state, widest
         if state.sample is None and self._needs_sample:
             state.sample = Sample.blank(1 + self.width, loss.outputs)
-        shape, most = (1 + self.width, loss.outputs), self.rule.capacity - 1
+        shape, most = (1 + self.width, loss.outputs), self._capacity - 1
         check_shapes(
             {
                 "theta": (state.summary.theta, shape),
@@ -102,15 +107,31 @@ class Narrow:
         return float(self.state.summary.rounding)
 
     @property
+    def rows(self) -> int:
+        return int(self.state.summary.rows)
+
+    @property
+    def mass(self) -> float:
+        return float(self.state.summary.mass)
+
+    @property
+    def _capacity(self) -> int:
+        return self.state.keep + maths.KEEP
+
+    def _precision(self, prior: Prior) -> np.ndarray:
+        precision, rotation = super()._precision(prior), self.state.rotation
+        return precision if rotation is None else rotation.of_precision(precision)
+
+    @property
     def rule(self) -> Rule[np.ndarray]:
-        l2, free = np.full((1 + self.width, 1), self.settings.l2), np.ones((1 + self.width, 1))
-        l2[0], free[0] = 0, self.settings.fit_intercept
-        keep = self.state.keep
-        return Rule(self.loss, l2, free, keep, keep + maths.KEEP, self.state.pace, _NUMPY)
+        """For the rows so far."""
+        l2 = self.penalty(1.0) / (self.mass if self.prior and self.mass else 1)
+        free = np.ones((1 + self.width, 1))
+        free[0] = self.settings.fit_intercept
+        return Rule(self.loss, l2, free, self.state.keep, self._capacity, self.state.pace, _NUMPY)
 
     @property
     def minds_order(self) -> bool:
-        """Whether any row has been replaced by a quadratic that is not its loss."""
         has_folded = int(self.state.summary.rows) > len(self.state.held.y)
         return has_folded and not self.loss.scalar.is_quadratic
 
@@ -135,7 +156,6 @@ class Narrow:
         )
 
     def centred(self, rows: Rows) -> Rows:
-        """The rows at this rule's width, in its coordinates. Pass a tile, as this may copy."""
         offsets, rotation = self.state.offsets, self.state.rotation
         if rotation is not None:
             return rows.with_matrix(rotation.of_rows(rows.dense(self.width) - offsets))
@@ -157,14 +177,15 @@ class Narrow:
             theta[0] -= theta[0].mean()
         return theta
 
-    def learn(self, rows: Rows) -> float:
-        """Returns the weighted sum of the rows' losses before learning from them."""
+    def learn(self, rows: Rows) -> Learned:
+        self.grow(min(rows.width, self._widest))
+        given, rows = rows.size, rows.take(slice(first_reaching(rows, self._widest)))
         by_kernel = self.loss.outputs == 1 and self.settings.engine != "jax"
-        in_place = by_kernel and rows.width == self.width
-        return sum(self._learn(tile) for _, tile in ([(None, rows)] if in_place else rows.tiles()))
+        tiles = [(None, rows)] if by_kernel and rows.width == self.width else rows.tiles()
+        return Learned(rows.size, sum(self._learn(tile) for _, tile in tiles), rows.size < given)
 
     def _learn(self, rows: Rows) -> float:
-        state, sample, capacity = self.state, self.state.sample, self.rule.capacity
+        state, sample, capacity = self.state, self.state.sample, self._capacity
         done, total, candidates = 0, 0.0, []
         while done < rows.size:
             before = state.summary
@@ -185,10 +206,13 @@ class Narrow:
         return total
 
     def _solve(self) -> None:
-        state, solve = self.state, maths.solve
+        state, solve, rule = self.state, maths.solve, self.rule
+        if self.prior is not None:
+            penalty = self.prior.penalty(self._precision(self.prior), state.summary.theta)
+            rule = rule._replace(l2=penalty / self.mass)
         if self.settings.engine == "jax":
             from onepass_jax.linear.newton.jax_form import solve
-        state.summary, state.held, folded = solve(state.summary, state.held, self.rule)
+        state.summary, state.held, folded = solve(state.summary, state.held, rule)
         if not np.isfinite(state.summary.hessian).all():
             raise DivergenceError(TOO_LARGE)
         if (sample := state.sample) is not None and len(folded.z):
@@ -261,7 +285,6 @@ class Narrow:
         return found
 
     def forget(self, share: float, span: int) -> None:
-        """See `Learner.forget`."""
         state, summary = self.state, self.state.summary
         state.held = state.held._replace(weights=share * state.held.weights)
         if state.sample is not None:
@@ -274,29 +297,24 @@ class Narrow:
             due=np.minimum(summary.due, summary.rows + span),
         )
 
-    def newton_step(
-        self, hessian: np.ndarray, gradient: np.ndarray, penalty: np.ndarray
-    ) -> np.ndarray:
-        """The step for a cost with this gradient, and this Hessian before the penalty."""
-        lower = maths.factor(hessian, penalty, self.rule, maths.moments(self.state.held).sizes)
-        return maths.newton_step(lower, gradient, self.rule)
+    def inverse_times(self, vector: np.ndarray, hessian: np.ndarray) -> np.ndarray:
+        rule, sizes = self.rule, maths.moments(self.state.held).sizes
+        lower = maths.factor(hessian, self.penalty(self.mass), rule, sizes)
+        return -maths.newton_step(lower, vector, rule)
 
-    def minimum(self) -> tuple[Summary[np.ndarray], np.ndarray]:
-        """The summary at its minimum, before any audit, and the Cholesky factor there."""
-        return maths.finish(self.state.summary, self.state.held, self.rule)
+    def solver(self, theta: np.ndarray, penalty: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+        held, loss, rule = self.state.held, self.loss.smoothed(self.rounding), self.rule
+        curvature = loss.curvature(loss.scalar.capped(held.scores(theta)), held.y)
+        hessian = self.state.summary.hessian + loss.hessian(held.X, held.weights, curvature)
+        lower = maths.factor(hessian, penalty, rule, maths.moments(held).sizes)
+        return lambda vector: -maths.newton_step(lower, vector, rule)
+
+    def estimate(self) -> np.ndarray:
+        return maths.finish(self.state.summary, self.state.held, self.rule)[0].theta
 
     def answer(self) -> Answer:
-        """The audited θ for the rows so far. The state is left alone."""
         state, for_intervals = self.state, bool(self.settings.intervals)
         return audit.answer(state.summary, state.held, state.sample, self.rule, for_intervals)
-
-    def plain(self) -> tuple[Summary[np.ndarray], DenseRows[np.ndarray]]:
-        """The summary and the held rows, for the columns less their offsets but not rotated."""
-        summary, held, rotation = self.state.summary, self.state.held, self.state.rotation
-        if rotation is None:
-            return summary, held
-        turn = rotation.undone(np.eye(1 + self.width))
-        return turning.turned(summary, turn), held._replace(X=held.X @ turn.T)
 
     def expansion(self) -> tuple[np.ndarray, np.ndarray]:
         """θ and the Hessian of all the losses there, for the columns without their offsets."""
@@ -318,6 +336,6 @@ class Narrow:
             blank = Sample.blank(*theta.shape)
             self.state.sample = dataclasses.replace(blank, least=sample.least, is_whole=False)
         summary = maths.moved(self.state.summary, theta)._replace(gradient=np.zeros_like(theta))
-        loss, penalty = self.loss.smoothed(summary.rounding), self.rule.l2 * summary.mass
+        loss, penalty = self.loss.smoothed(summary.rounding), self.penalty(self.mass)
         _, gradient = maths.cost_and_gradient(summary, self.state.held, loss, penalty)
         self.state.summary = summary._replace(theta=theta.copy(), gradient=-gradient)

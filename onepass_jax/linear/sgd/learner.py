@@ -153,7 +153,7 @@ class SGD(Learner[SGDState]):
 
     options: ClassVar[tuple[str, ...]] = ("eta0", "power", "intercept_gain", "protocol")
     state_type = SGDState
-    averages = False
+    averages = takes_prior = False
     _room: Future[np.ndarray] | None = None  # for a large θ, made ready during the pass
 
     def __init__(self, settings: Settings, loss: Loss, state: SGDState) -> None:

@@ -13,11 +13,11 @@ import xxhash
 from onepass_jax.core.errors import InputError
 from onepass_jax.core.files import PathLike, discard_drafts, load_archive, save_archive
 from onepass_jax.linear.inputs.arrays import Chunk
-from onepass_jax.linear.settings import Settings
+from onepass_jax.linear.settings import FIXED_L2, Settings
 from onepass_jax.linear.training.epochs import Epoch
 from onepass_jax.linear.training.trainer import Trainer
 
-_KIND, _VERSION = "fit checkpoint", 3  # each adds state that an older reader would pass over
+_KIND, _VERSION = "fit checkpoint", 4  # each adds state that an older reader would pass over
 _TILE_BYTES = 2**20
 # For the settings that are newer than a checkpoint.
 _DEFAULTS = {field.name: field.default for field in dataclasses.fields(Settings)}
@@ -28,12 +28,20 @@ _REMEDY = "Run the fit as it was first run, or give it another checkpoint file."
 class Checkpoint:
     """Resuming reads the chunks that were learned again, which proves them the same.
 
+    `epochs` has the numbers of passes that the fit may make.
+
     Attributes:
         trainer, history: As saved, or else as given. The caller goes on with these.
     """
 
     def __init__(
-        self, path: PathLike, seconds: float, trainer: Trainer, epochs: int, **measures: bool
+        self,
+        path: PathLike,
+        seconds: float,
+        trainer: Trainer,
+        epochs: range,
+        l2_is_given: bool,
+        **measures: bool,
     ) -> None:
         self._path, self._seconds, self._epochs = Path(path), seconds, epochs
         self.trainer, self._saved_at = trainer, -math.inf
@@ -42,7 +50,7 @@ class Checkpoint:
         classes = None if trainer.classes is None else trainer.classes.tolist()
         self._settings = dataclasses.asdict(trainer.settings) | measures | {"classes": classes}
         if self._path.exists():
-            self._load()
+            self._load(l2_is_given)
         discard_drafts(path)
 
     def has_begun(self, number: int) -> bool:
@@ -69,7 +77,7 @@ class Checkpoint:
                 unsaved = time.monotonic() < self._saved_at + self._seconds
                 if not unsaved:
                     self._save()
-        if unsaved and number == self._epochs - 1:
+        if unsaved and number >= self._epochs[0] - 1:
             self._save()
 
     def _save(self) -> None:
@@ -79,10 +87,13 @@ class Checkpoint:
         save_archive(self._path, kind=_KIND, version=_VERSION, metadata=metadata, arrays=arrays)
         self._saved_at = time.monotonic()
 
-    def _load(self) -> None:
+    def _load(self, l2_is_given: bool) -> None:
         _, metadata, arrays = load_archive(self._path, kind=_KIND, newest_version=_VERSION)
         try:
             written = _DEFAULTS | metadata["settings"]
+            if not l2_is_given and written["l2"] == FIXED_L2:  # the default up to version 3
+                self.trainer.settings.l2, self.trainer.settings.default_penalty = FIXED_L2, False
+                self._settings |= {"l2": FIXED_L2, "default_penalty": False}
             saved = {name: written.get(name) for name in self._settings}
             if not self._settings["test"]:  # test scores in the history so far do no harm
                 saved["test"] = False
@@ -92,16 +103,19 @@ class Checkpoint:
             self.history = [Epoch(**epoch) for epoch in metadata["history"]]
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise InputError(f"{self._path} is damaged ({error}). Delete it.") from error
-        for name, value in self._settings.items():
+        wanted = dict(self._settings)
+        for settings in saved, wanted:  # as `fit` takes it
+            settings["l2"] = None if settings.pop("default_penalty") else settings["l2"]
+        for name, value in wanted.items():
             if saved[name] != value:
                 raise InputError(
                     f"{self._path} is of a fit with {name}={saved[name]!r}, and this one has "
                     f"{value!r}. {_REMEDY}"
                 )
-        if len(self._digests) > self._epochs:
+        if len(self._digests) > self._epochs[-1]:
             raise InputError(
                 f"{self._path} is in epoch {len(self._digests)}, and this fit has only "
-                f"{self._epochs}. {_REMEDY}"
+                f"{self._epochs[-1]}. {_REMEDY}"
             )
 
 

@@ -40,11 +40,18 @@ class Recorder:
     def finish_pass(self, trainer: Trainer, source: Source, chunks: Iterable[Chunk]) -> Outcome:
         """Feed `chunks`, which are the rest of a pass over `source`, and add to the history."""
 
-        def record(theta: np.ndarray, cost: float | None, progressive: float | None = None) -> None:
+        def record(
+            theta: np.ndarray,
+            cost: float | None,
+            progressive: float | None = None,
+            price: float = 0.0,
+        ) -> None:
             paused, model = time.perf_counter(), (trainer.settings, trainer.classes)
             if cost is None and self._track_cost:
-                cost = evaluate(theta, source.chunks(), *model, ranks=False).cost
-            self.tested = evaluate(theta, self._test.chunks(), *model) if self._test else None
+                cost = evaluate(theta, source.chunks(), *model, ranks=False, price=price).cost
+            self.tested = (
+                evaluate(theta, self._test.chunks(), *model, price=price) if self._test else None
+            )
             test = self.tested[:2] if self.tested else (None, None)
             seconds = paused - self._started
             self.history.append(Epoch(len(self.history) + 1, seconds, progressive, cost, *test))
@@ -58,5 +65,10 @@ class Recorder:
         outcome = trainer.end_pass(record)
         if len(self.history) == recorded:
             progressive = outcome.progressive_loss
-            record(outcome.theta, None, None if progressive is None else float(progressive))
+            record(
+                outcome.theta,
+                None,
+                None if progressive is None else float(progressive),
+                outcome.price,
+            )
         return outcome

@@ -47,7 +47,7 @@ def huber_delta(first: Chunk, settings: Settings) -> float:
     delta = _median(sizes, rows.weights) or float(sizes.mean()) or 1.0
     least = 1e-6 * delta  # where most rows are fitted exactly, δ would shrink without end
     trial = Settings(settings.loss, settings.l2, "auto", fit_intercept=settings.fit_intercept)
-    trial.has_offset = settings.has_offset
+    trial.has_offset, trial.default_penalty = settings.has_offset, settings.default_penalty
     for size in sorted({min(size, rows.size) for size in _FITTED_ROWS}):
         few = _spread_over(rows, size)
         for _ in range(_MOST_TRIALS):

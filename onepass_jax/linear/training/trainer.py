@@ -189,17 +189,28 @@ class Trainer:
         elif self.head is not None:
             self.head = self.head._replace(weights=share * self.head.weights)
 
+    def _require_memory(self, width: int, epochs: int) -> None:
+        outputs = self._loss.outputs
+        require_memory(
+            width * self._kind.feature_bytes(self.settings, outputs, epochs),
+            f"A fit of {outputs:,} × {width:,} weights",
+            'Use fewer features or classes. Of the methods, "sgd" takes the least.',
+        )
+
+    def has_room_for(self, epochs: int) -> bool:
+        try:
+            self._require_memory(self.width, epochs)
+        except InputError:
+            return False
+        return True
+
     def feed(
         self, chunk: Chunk, *, advance: Callable[[int], object] | None = None, last: bool = False
     ) -> None:
         """Learn from a chunk, shuffled if so set. `advance(rows)` is told of the progress."""
         labels.check_targets(chunk, self.settings, self.classes)
         width, outputs = chunk.X.shape[1], self._loss.outputs
-        require_memory(
-            width * self._kind.feature_bytes(self.settings, outputs, self.epochs),
-            f"A fit of {outputs:,} × {width:,} weights",
-            'Use fewer features or classes. Of the methods, "sgd" takes the least.',
-        )
+        self._require_memory(width, self.epochs)
         if self.settings.intervals:
             parameters.check_supported(self.settings, outputs, width)
         elif chunk.groups is not None:
