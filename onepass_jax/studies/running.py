@@ -4,7 +4,7 @@ import dataclasses
 import warnings
 from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 
@@ -12,14 +12,16 @@ from onepass_jax.core.errors import OnePassWarning
 from onepass_jax.inference.plug_in import Sandwich
 from onepass_jax.problems import Problem
 from onepass_jax.problems.population import Truth
-from onepass_jax.studies.engine.checkpoints import Checkpoint, fingerprint
+from onepass_jax.studies.engine.checkpoints import Checkpoint
 from onepass_jax.studies.engine.draws import RUNS_PER_BLOCK, Draws
+from onepass_jax.studies.engine.fingerprints import Fingerprint
 from onepass_jax.studies.engine.lanes import BatchLane, Lane, Tile, TransformLane
 from onepass_jax.studies.engine.measuring.recording import Recording
 from onepass_jax.studies.engine.measuring.statistics import Tally
 from onepass_jax.studies.engine.one_run import Objective
 from onepass_jax.studies.engine.pinning import PinnedBuild, pin_method
 from onepass_jax.studies.engine.scheduler import Engine
+from onepass_jax.studies.engine.stepping import Build
 from onepass_jax.studies.fused.lane import fuse
 from onepass_jax.studies.plan import Plan
 from onepass_jax.studies.standard import without_newton
@@ -77,11 +79,8 @@ class Job:
             _warn_of_hessians(lanes, engine.first_tile(), without_newton(problem))
         checkpoint = None
         if folder is not None:
-            settings = fingerprint(problem, lanes, engine.first_tile(), self.level)
-            reduction = None
-            if self.recording.reduces_at_once(problem.size):
-                reduction = self.recording.probe(problem.init)
-            checkpoint = Checkpoint(folder, seconds, list(lanes), settings, reduction)
+            found = Fingerprint(problem, lanes, engine.first_tile(), self.level, self.recording)
+            checkpoint = Checkpoint(folder, seconds, found)
             checkpoint.check_folder()
         if self.fused:
             engine = dataclasses.replace(engine, lanes=fuse(lanes, engine.first_tile()))
@@ -125,7 +124,7 @@ def pinned(plans: Sequence[Plan], problem: Problem, key: jax.Array) -> list[Plan
                 builds[use] = None
         if (build := builds[use]) is None:
             return pin(plan.untraced())
-        return dataclasses.replace(plan, pinned=build)
+        return dataclasses.replace(plan, pinned=cast(Build, build))
 
     return [pin(plan) for plan in plans]
 

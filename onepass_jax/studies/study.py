@@ -1,5 +1,6 @@
 """`study`: run methods many times on the same draws, and judge them against theory."""
 
+import contextlib
 import math
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -21,6 +22,7 @@ from onepass_jax.core.files import PathLike
 from onepass_jax.core.memory import require_memory
 from onepass_jax.problems import Problem
 from onepass_jax.problems.population import unflatten
+from onepass_jax.studies.engine.checkpoints import exclusive_use
 from onepass_jax.studies.engine.draws import RUNS_PER_BLOCK, check_batch_fits, study_key
 from onepass_jax.studies.engine.measuring.metrics import MetricFunction, gauges
 from onepass_jax.studies.engine.measuring.recording import Recording
@@ -78,7 +80,8 @@ def study(
             own.
         level: Of the intervals, for methods from `op.inference`.
         checkpoint: A folder in which to keep the runs. The same call then resumes where it
-            stopped, and a call with more runs or steps does only what is new.
+            stopped, and a call with more runs or steps does only what is new. A folder of
+            another study is refused, and one that is in use is waited for.
         checkpoint_seconds: How often runs under way are saved.
         progress: Whether to show a progress bar. The default is to, in a terminal or a notebook.
         engine: `"fused"` takes many steps in one CUDA kernel, or on a CPU in the same text compiled
@@ -143,8 +146,9 @@ def study(
     truth = None if reference is None else reference.truth(samples)
     job = Job(problem, truth, recording, key, runs, level, engine == "fused", progress)
     folder = None if checkpoint is None else Path(checkpoint)
-    # Two names for one method, such as Newton and a linear model's natural gradient, run once.
-    outcomes = job.run(list(distinct.values()), batch_size, folder, checkpoint_seconds)
+    with contextlib.nullcontext() if folder is None else exclusive_use(folder):
+        # Two names for one method, such as Newton and a linear model's natural gradient, run once.
+        outcomes = job.run(list(distinct.values()), batch_size, folder, checkpoint_seconds)
 
     claims_last = {identity(plan): plan for plan in sorted(plans, key=lambda p: p.rate is not None)}
     predictions = {

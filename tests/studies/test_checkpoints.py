@@ -84,10 +84,10 @@ def test_extending_equals_running_afresh_and_does_only_what_is_new(
     ],
 )
 def test_other_settings_are_refused_and_nothing_is_overwritten(folder, other, message):
-    before = {path: path.read_bytes() for path in folder.iterdir()}
+    before = {path: path.read_bytes() for path in folder.glob("*runs-*")}
     with pytest.raises(op.InputError, match=message):
         run(checkpoint=folder, **other)
-    assert {path: path.read_bytes() for path in folder.iterdir()} == before
+    assert {path: path.read_bytes() for path in folder.glob("*runs-*")} == before
 
 
 def test_a_damaged_file_is_named(folder):

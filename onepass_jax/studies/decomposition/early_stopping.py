@@ -22,8 +22,6 @@ from onepass_jax.problems.population import flatten
 from onepass_jax.studies.engine import one_run
 from onepass_jax.studies.engine.draws import Draws
 from onepass_jax.studies.engine.pinning import PinnedBuild, pin_method
-from onepass_jax.studies.engine.stepping import FixedMethod
-from onepass_jax.studies.method import Method
 from onepass_jax.theory.precision import call_in_float64
 from onepass_jax.transforms import read_out
 
@@ -85,7 +83,7 @@ def pinned_solver(
 ) -> PinnedBuild:
     """A transform as it is now, for `stops`."""
     batch = Draws.of(problem, key, 1).batch_shapes()
-    return pin_method(FixedMethod.of(Method(tx)), {}, _objective(problem), batch)
+    return pin_method(lambda: tx, {}, _objective(problem), batch)
 
 
 def stops(

@@ -1,8 +1,11 @@
 """A study's checkpoint: a folder with a file for each tile. docs/scaling.md has the format."""
 
+import contextlib
 import dataclasses
+import logging
+import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,41 +15,51 @@ import numpy as np
 
 from onepass_jax.core.arrays import PyTree
 from onepass_jax.core.errors import InputError
-from onepass_jax.core.files import discard_drafts, load_archive, save_archive
+from onepass_jax.core.files import discard_drafts, exclusive, load_archive, save_archive
 from onepass_jax.core.runs_last import Value
-from onepass_jax.problems import Problem
-from onepass_jax.problems.population import flatten
+from onepass_jax.studies.engine import hosts
 from onepass_jax.studies.engine.draws import Bookmark
+from onepass_jax.studies.engine.fingerprints import Fingerprint
 from onepass_jax.studies.engine.lanes import Lane, Tile
 from onepass_jax.studies.engine.tiles import Progress, fetch
 from onepass_jax.transforms.preconditioners import HessianState
 
 _KIND = "study checkpoint"
-_VERSION = 2
+_VERSION = 3
+
+_log = logging.getLogger(__name__)
+
+
+def exclusive_use(folder: Path) -> contextlib.AbstractContextManager[None]:
+    """Make the folder, and wait until no other study has it.
+
+    Of several hosts, the first holds it for all: the others wait for that one before they write.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    if not hosts.is_first_process() or not os.access(folder, os.W_OK):
+        return contextlib.nullcontext()
+    message = "Waiting for another study that is using %s."
+    return exclusive(folder / "study", on_wait=lambda: _log.warning(message, folder))
 
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
-    """Each file says which settings it belongs to, so it is whole in itself.
+    """Each file says which study it belongs to, so it is whole in itself.
 
     Attributes:
         folder: Where the files are.
         seconds: The least time between two saves of a tile.
-        names: Of the lanes.
-        settings: Numbers that tell this study from another, by what an error should call them.
-        reduction: More of them, if each record is reduced at once; None if records are whole.
+        fingerprint: Of this study.
     """
 
     folder: Path
     seconds: float
-    names: Sequence[str]
-    settings: Mapping[str, np.ndarray]
-    reduction: Mapping[str, np.ndarray] | None = None
+    fingerprint: Fingerprint
 
     def check_folder(self) -> None:
-        """Refuse a folder of other settings before any work, and before writing into it."""
+        """Refuse a folder of another study before any work, and before writing into it."""
         self.folder.mkdir(parents=True, exist_ok=True)
-        for path in sorted(self.folder.glob("runs-*.npz"))[:1]:
+        for path in sorted(self.folder.glob("runs-*.npz")):  # each may have reached another step
             self._read(path)
 
     def saved_runs(self) -> list[range]:
@@ -61,10 +74,10 @@ class Checkpoint:
     ) -> None:
         """`basis` has what reduced records depend on, and a longer or wider study may change."""
         fetch(progress)
-        settings = {**self.settings, **(self.reduction or {})}
-        arrays = {f"setting {i}": value for i, value in enumerate(settings.values())}
+        by_name = dict(zip(self.fingerprint.names, progress, strict=True))
+        metadata, arrays = self.fingerprint.stored({name: at.step for name, at in by_name.items()})
         lanes = {}
-        for i, (name, at) in enumerate(zip(self.names, progress, strict=True)):
+        for i, (name, at) in enumerate(by_name.items()):
             for j, leaf in enumerate(jax.tree.leaves(at.state)):
                 arrays[f"{i} state {j}"] = _to_numpy(leaf)
             records = list(at.observed.values())
@@ -72,8 +85,8 @@ class Checkpoint:
             for kind in kinds:
                 arrays[f"{i} {kind}"] = np.stack([record[kind] for record in records])
             lanes[name] = {"index": i, "step": at.step, "records": [*at.observed], "kinds": kinds}
-        metadata = {"settings": list(settings), "lanes": lanes}
-        if self.reduction is not None:
+        metadata["lanes"] = lanes
+        if self.fingerprint.reduces:
             arrays["basis"] = basis
         if bookmark.state is not None:
             arrays["sequence step"] = np.array(bookmark.step)
@@ -99,7 +112,7 @@ class Checkpoint:
             bookmark.step = int(arrays["sequence step"])
             bookmark.state = jax.tree.unflatten(structure, leaves)
         found = []
-        for name, lane in zip(self.names, lanes, strict=True):
+        for name, lane in zip(self.fingerprint.names, lanes, strict=True):
             saved = metadata["lanes"][name]
             i, (likes, structure) = saved["index"], jax.tree.flatten(lane.shapes(tile))
             leaves = [_from_numpy(arrays[f"{i} state {j}"], like) for j, like in enumerate(likes)]
@@ -124,63 +137,17 @@ class Checkpoint:
                 f"{error} Deleting this one file makes its runs start again."
             ) from error
         remedy = "Run it as it was first run, or give it another checkpoint folder."
-        if set(metadata["lanes"]) != set(self.names):
+        if set(metadata["lanes"]) != set(self.fingerprint.names):
             raise InputError(
                 f"{path} is of a study of the methods {list(metadata['lanes'])}, and this one has "
-                f"{list(self.names)}. {remedy}"
+                f"{self.fingerprint.names}. {remedy}"
             )
-        saved = {what: arrays[f"setting {i}"] for i, what in enumerate(metadata["settings"])}
-        settings = dict(self.settings)
-        if "basis" in arrays:
-            if self.reduction is None:
-                raise InputError(f"{path} is of a study with covariances=False. {remedy}")
-            settings |= self.reduction
-        for what, value in settings.items():
-            if what not in saved or not _agree(saved[what], value):
-                raise InputError(f"{path} is of a study with another {what}. {remedy}")
+        if "basis" in arrays and not self.fingerprint.reduces:
+            raise InputError(f"{path} is of a study with covariances=False. {remedy}")
+        steps = {name: lane["step"] for name, lane in metadata["lanes"].items()}
+        if what := self.fingerprint.difference(metadata, arrays, steps):
+            raise InputError(f"{path} is of a study with another {what}. {remedy}")
         return metadata, arrays
-
-
-def fingerprint(
-    problem: Problem, lanes: Mapping[str, Lane], tile: Tile, level: float
-) -> dict[str, np.ndarray]:
-    """What a study does, in numbers. Unlike a hash of its code, it outlives an upgrade of JAX."""
-    with jax.default_device(tile.device):
-        examples = [np.ravel(leaf[..., 0, 0, :2]) for leaf in jax.tree.leaves(tile.draws.block(0))]
-        settings = {
-            "key": jax.random.key_data(tile.draws.key),
-            "batch_size": [tile.draws.batch_size],
-            "precision": [leaf.dtype.itemsize for leaf in jax.tree.leaves(tile.objective.init)],
-            "level": [level],
-            "problem": flatten([problem.init, *_landmarks(problem)]),
-            "sampler": flatten(examples),
-        }
-        if problem.sequence is not None:
-            later = jax.tree.map(lambda leaf: leaf[:4, ..., :2], tile.draws.first_examples(4))
-            state = jax.tree.leaves(tile.draws.state_shapes())
-            settings["transition"] = flatten(later)
-            settings["sampling"] = [problem.structure.reshuffled, *(leaf.size for leaf in state)]
-        for name, lane in lanes.items():
-            sizes = [leaf.size for leaf in jax.tree.leaves(lane.shapes(tile))]
-            settings[f"kind of method {name!r}"] = [lane.first_step, *sizes]
-            settings[f"setting of the method {name!r}"] = lane.probe(tile)
-    return {what: np.asarray(value) for what, value in settings.items()}
-
-
-def _landmarks(problem: Problem) -> list[Any]:
-    """w* and the diagonal of H, where the problem has them."""
-    if not problem.optimum_known:
-        return []
-    diagonals = problem.structure.diagonals
-    return [problem.optimum, np.diag(problem.hessian) if diagonals is None else diagonals[0]]
-
-
-def _agree(saved: np.ndarray, value: np.ndarray) -> bool:
-    """Floats may differ by rounding, as on another machine."""
-    if saved.shape != value.shape or value.dtype.kind != "f":
-        return np.array_equal(saved, value)
-    scale = np.abs(np.where(np.isfinite(value), value, 0)).max(axis=-1, keepdims=True, initial=0)
-    return bool(np.isclose(saved, value, rtol=0, atol=1e-5 * scale, equal_nan=True).all())
 
 
 def _with_packed_hessians(state: PyTree) -> PyTree:

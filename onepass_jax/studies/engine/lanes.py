@@ -30,6 +30,9 @@ Observation = dict[str, np.ndarray | jax.Array]
 # the short one wastes few steps on reaching a record.
 _LONG_LOOP, _SHORT_LOOP = 200, 20
 
+# A probe takes a few steps from each of these values of a method's counters.
+PROBED_COUNTS, PROBED_STEPS = (0, *(2**power for power in range(30))), 5
+
 
 @dataclasses.dataclass(frozen=True)
 class Tile:
@@ -109,9 +112,9 @@ class TransformLane:
     def probe(self, tile: Tile) -> np.ndarray:
         """A transform is opaque, so see where a few steps lead with its counters at 0, 1, 2, 4…"""
         start = self.begin(tile)
-        segment = Segment(tile.draws.block(0), 0, min(5, tile.draws.block_steps))
+        segment = Segment(tile.draws.block(0), 0, min(PROBED_STEPS, tile.draws.block_steps))
         rows = []
-        for count in (0, *(2**power for power in range(30))):
+        for count in PROBED_COUNTS:
             state = jax.tree.map(functools.partial(_with_count, count), start)
             seen = self.observe(tile, self.advance(tile, state, segment), count)
             rows.append(np.concatenate([array[:2].ravel() for array in seen.values()]))

@@ -179,7 +179,7 @@ def test_a_few_runs_of_a_large_model_are_the_first_of_many(
     )
     run(problem, runs=3, steps=4, checkpoint=tmp_path)
     few, many = run(problem, runs=3, checkpoint=tmp_path), run(problem, runs=128)
-    assert [path.name for path in tmp_path.iterdir()] == ["runs-0-2.npz"]
+    assert [path.name for path in tmp_path.glob("*runs-*")] == ["runs-0-2.npz"]
     np.testing.assert_allclose(few.estimates["sgd"], many.estimates["sgd"][:3], atol=1e-6)
 
 
