@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal
 
 import numpy as np
@@ -23,6 +23,8 @@ MAX_LABEL_LENGTH = 200  # NumPy gives every row the room of the longest label
 
 REFERENCE = -1  # the code of the category that has no indicator
 _UNSEEN = -2
+
+Counted = Mapping[str, collections.Counter]  # what `count_levels` gave for each text column
 
 
 @dataclasses.dataclass
@@ -136,10 +138,10 @@ class Schema:
                 f"{next(iter(self.categories))!r}. Give a CSV or Parquet file with its columns."
             )
 
-    def settle(self, sample: Sequence[Block], name: str) -> None:
+    def settle(self, sample: Sequence[Block], name: str, counted: Counted) -> None:
         """Take from a sample of the training rows all that later rows must not change."""
         for column, known in self.categories.items():
-            counts, folds = self._count(sample, column), column in self.folded
+            counts, folds = counted[column], column in self.folded
             counts = levels.merged(counts) if folds else counts
             for reference in known:
                 if Levels(counts).find(reference, folds=folds) is None:
@@ -150,7 +152,7 @@ class Schema:
             self.shares[column] = levels.shares(counts)
             if counts and not self.missing_is_level:
                 self.modes[column] = max(sorted(counts), key=counts.__getitem__)
-        self.grow(sample, name)
+        self.grow(sample, name, counted)
         if self.labels is not None:
             self.spell_labels()
         dense = [block.numbers for block in sample if isinstance(block.numbers, np.ndarray)]
@@ -170,7 +172,7 @@ class Schema:
             deviations = np.sqrt(squares / np.maximum(present, 1))
             self.deviations = np.where(deviations > 1e-12 * abs(means), deviations, 1).tolist()
 
-    def grow(self, blocks: Sequence[Block], name: str) -> None:
+    def grow(self, blocks: Sequence[Block], name: str, counted: Counted | None = None) -> None:
         """Add the features that these training rows are the first to have."""
         for block in blocks:
             width = block.numbers.shape[1] - self._shift(block) - len(self.added)
@@ -179,7 +181,7 @@ class Schema:
         for column, known in self.categories.items():
             if all(levels.are_known(known, block.words[column]) for block in blocks):
                 continue
-            counts = self._count(blocks, column)
+            counts = counted[column] if counted else self.count_levels(blocks, column)
             unknown, folds = counts.keys() - known.keys(), column in self.folded
             new = [x for x in unknown if not known or known.find(x, folds=folds) is None]
             new = list(levels.merged({x: counts[x] for x in new})) if folds else new
@@ -202,7 +204,7 @@ class Schema:
                     if levels.find(self.labels, label) is None:
                         self.labels[levels.key(label)] = label
 
-    def _count(self, blocks: Sequence[Block], column: str) -> collections.Counter:
+    def count_levels(self, blocks: Sequence[Block], column: str) -> collections.Counter:
         cells = [block.words[column] for block in blocks]
         return levels.count(cells, with_missing=self.missing_is_level)
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from onepass_jax.core.progress import progress_bar
-from onepass_jax.data import description, doubts, levels, pipeline
+from onepass_jax.data import description, doubts, pipeline
 from onepass_jax.data.blocks import Block
 from onepass_jax.data.parts import Parts
 from onepass_jax.data.pieces import DataFile, Piece, TargetRule, checked, total_gaps
@@ -96,11 +96,11 @@ def survey(
 
 def _settle(file: DataFile, schema: Schema, blocks: list[Block], rows: int) -> None:
     layout = file.reader.layout
-    for column in schema.categories:
+    counted = {column: schema.count_levels(blocks, column) for column in schema.categories}
+    for column, counts in counted.items():
         if layout is not None and column not in layout.declared:
-            counts = levels.count([block.words[column] for block in blocks])
             doubts.check_column(file.name, column, counts)
-    schema.settle(blocks, file.name)
+    schema.settle(blocks, file.name, counted)
     if layout is not None and schema.target not in layout.declared:
         doubts.check_labels(file.name, schema)
     doubts.warn_of_identifiers(file.name, schema, rows)
