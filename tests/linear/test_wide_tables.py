@@ -1,5 +1,7 @@
 """The Gram rule, against NumPy, statsmodels and the batch optimum."""
 
+import contextlib
+import threading
 import warnings
 
 import numpy as np
@@ -14,6 +16,8 @@ import onepass_jax as op
 from onepass_jax.linear.auto.learner import Auto
 from onepass_jax.linear.common import design, grams
 from onepass_jax.linear.common.losses import Loss
+from onepass_jax.linear.common.sparse_gram import sparse_gram
+from onepass_jax.linear.intervals.sandwich import Sandwich
 
 
 @pytest.fixture
@@ -272,3 +276,55 @@ def test_sparse_hessians_and_their_solver_equal_dense_algebra(seed, columns, out
         lambda v: hessian @ v + ridge * v, right, 1e-12
     )
     np.testing.assert_allclose(found, np.linalg.solve(expected + np.diag(ridge), right), atol=1e-7)
+
+
+@settings(max_examples=30, deadline=None, derandomize=True)
+@given(
+    seed=st.integers(0, 10**6),
+    rows=st.integers(0, 400),
+    columns=st.integers(1, 400),
+    full=st.sampled_from([0, 3, 30]),
+    entries=st.sampled_from([0.5, 3, 20]),
+)
+def test_a_sparse_gram_matrix_is_the_dense_one_and_is_sorted(seed, rows, columns, full, entries):
+    rng = np.random.default_rng(seed)
+    shares = rng.permutation(np.where(np.arange(columns) < full, 0.9, entries / columns))
+    X = rng.normal(size=(rows, columns)) * (rng.random((rows, columns)) < shares)
+    weights = rng.random(rows) * (rng.random(rows) < 0.9)
+    found = sparse_gram(scipy.sparse.csr_array(X), weights)
+    np.testing.assert_allclose(found.toarray(), X.T * weights @ X, atol=1e-11)
+    if found.has_canonical_format:  # which is set without a look, and SciPy's sums trust it
+        arrays = found.data, found.indices, found.indptr
+        assert scipy.sparse.csr_array(arrays, found.shape).has_canonical_format
+
+
+@pytest.mark.usefixtures("small_blocks")
+def test_summing_on_a_thread_changes_nothing_and_hides_no_error(monkeypatch):
+    X, z = table(20_000)
+    y = targets(z, "squared")
+
+    def covariance():
+        chunks = [(X[:9000], y[:9000]), (X[9000:], y[9000:])]
+        return op.fit(chunks, loss="squared", l2=0, intervals_for=[0, 1], shuffle=False).covariance
+
+    threads, add = set(), Sandwich._sum_and_sample
+
+    def watched(*given):
+        threads.add(threading.current_thread().name)
+        add(*given)
+
+    monkeypatch.setattr(Sandwich, "_sum_and_sample", watched)
+    aside = covariance()
+    assert len(threads) == 2
+    with monkeypatch.context() as patch:
+        patch.setattr(Sandwich, "summing_aside", lambda _: contextlib.nullcontext())
+        np.testing.assert_array_equal(covariance(), aside)
+
+    def fails_aside(*given):
+        if threading.current_thread() is not threading.main_thread():
+            raise MemoryError
+        add(*given)
+
+    monkeypatch.setattr(Sandwich, "_sum_and_sample", fails_aside)
+    with pytest.raises(MemoryError):
+        covariance()

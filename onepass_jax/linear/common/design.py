@@ -7,8 +7,10 @@ from typing import Any, NamedTuple, Self, TypeAlias
 import numpy as np
 import scipy.sparse
 
+from onepass_jax.linear.common.gather import with_ones
 from onepass_jax.linear.common.losses import Loss
 from onepass_jax.linear.common.rows import Rows, padded
+from onepass_jax.linear.common.sparse_gram import column_counts, column_sums
 
 AnyMatrix: TypeAlias = Any  # dense or CSR, for algebra that takes both. SciPy declares no types
 
@@ -40,11 +42,7 @@ class Design(NamedTuple):
             X = np.ones((rows.size, columns))
             X[:, 1:] = rows.dense(columns - 1)
         else:
-            X = rows.compressed()
-            X.eliminate_zeros()
-            X.resize((rows.size, columns - 1))
-            ones = scipy.sparse.csr_array(np.ones((rows.size, 1)))
-            X = scipy.sparse.hstack([ones, X], format="csr")
+            X = with_ones(rows, columns)
         return cls(X, rows.y, rows.weights, rows.offset)
 
     @property
@@ -56,14 +54,14 @@ class Design(NamedTuple):
         """For each column, the number of rows in which it is not zero."""
         if isinstance(self.X, np.ndarray):
             return np.count_nonzero(self.X, axis=0)
-        return np.bincount(self.X.indices, minlength=self.X.shape[1])
+        return column_counts(self.X)
 
     @property
     def squares(self) -> np.ndarray:
         """For each column, the sum of its squares."""
         if isinstance(self.X, np.ndarray):
             return np.einsum("ij,ij->j", self.X, self.X)
-        return np.bincount(self.X.indices, self.X.data**2, self.X.shape[1])
+        return column_sums(self.X, self.X.data**2)
 
     def take(self, which: slice | np.ndarray) -> "Design":
         return Design._make(None if field is None else field[which] for field in self)
@@ -85,8 +83,8 @@ class Design(NamedTuple):
     def typical_squares(self) -> tuple[np.ndarray, float]:
         """Each column's geometric mean of the squares that are not 0, and their number in a row."""
         X = scipy.sparse.csr_array(self.X[:256]) if isinstance(self.X, np.ndarray) else self.X
-        counts = np.bincount(X.indices, minlength=X.shape[1])
-        logs = np.bincount(X.indices, np.log(abs(X.data)), X.shape[1]) / np.maximum(counts, 1)
+        counts = column_counts(X)
+        logs = column_sums(X, np.log(abs(X.data))) / np.maximum(counts, 1)
         return np.exp(2 * logs) * (counts > 0), X.nnz / max(X.shape[0], 1)
 
     def less(self, centre: np.ndarray) -> "Design":

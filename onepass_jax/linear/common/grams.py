@@ -9,9 +9,10 @@ from onepass_jax.core.errors import DivergenceError
 from onepass_jax.linear.common.design import AnyMatrix
 from onepass_jax.linear.common.learner import TOO_LARGE
 from onepass_jax.linear.common.losses import Loss
+from onepass_jax.linear.common.sparse_gram import sparse_gram
 
 DAMPING = 1e-11  # of the diagonal: far above a factor's rounding, and far below any noise
-_CORE = 192  # columns of a sparse matrix that are factored as a dense one
+_CORE = (96, 48, 24, 24)  # columns of a sparse matrix that are factored as a dense one, by turns
 _TILE = 2048  # rows that are scaled, or made dense, at a time
 _MOST_ITERATIONS = 1000
 
@@ -30,27 +31,14 @@ def outer(X: AnyMatrix, factors: np.ndarray) -> AnyMatrix:
 def gram(X: AnyMatrix, factors: np.ndarray) -> AnyMatrix:
     """Z'Z, for Z = `outer(X, factors)`."""
     if not isinstance(X, np.ndarray):
-        return _sparse_gram(outer(X, factors))
+        if factors.shape[1] == 1:
+            return sparse_gram(X, np.square(factors[:, 0]))
+        return sparse_gram(outer(X, factors), np.ones(len(factors)))
     total = np.zeros((X.shape[1] * factors.shape[1],) * 2)
     for start in range(0, len(X), _TILE):
         scaled = outer(X[start : start + _TILE], factors[start : start + _TILE])
         total += scaled.T @ scaled
     return total
-
-
-def _sparse_gram(Z: AnyMatrix) -> AnyMatrix:
-    """Z'Z. Columns that are mostly filled go by dense products, which are faster. Z is used up."""
-    width = Z.shape[1]
-    is_full = 2 * np.bincount(Z.indices, minlength=width) > Z.shape[0]
-    full = np.flatnonzero(is_full).astype(Z.indices.dtype)
-    dense = Z[:, full].toarray()
-    Z.data[is_full[Z.indices]] = 0
-    Z.eliminate_zeros()
-    crossed = Z.T @ dense
-    crossed[full] = dense.T @ dense / 2
-    half = scipy.sparse.csr_array(crossed)
-    half = scipy.sparse.csr_array((half.data, full[half.indices], half.indptr), (width, width))
-    return (Z.T @ Z).tocsr() + (half + half.T)
 
 
 def by_class(X: AnyMatrix, factors: np.ndarray) -> AnyMatrix:
@@ -79,7 +67,7 @@ class Solver:
     """Conjugate gradients for matrices near H = `matrix` + diag(`added`).
 
     The preconditioner M is H itself if that is dense. Else it is H on the rows and columns of the
-    core, which are the fullest, and a diagonal elsewhere, large enough that M ⪰ H. The levels of a
+    core, which meet most others, and a diagonal elsewhere, large enough that M ⪰ H. The levels of a
     factor never meet in a row, so beside one large factor M is H again.
 
     Softmax is blind to a move common to all classes, so no solution has any part of that.
@@ -97,17 +85,13 @@ class Solver:
             self._core, self._inverse, schur = np.arange(len(H)), np.zeros(len(H)), H.copy()
             self._border = scipy.sparse.csr_array(H.shape)
         else:
-            self._core = np.sort(np.argsort(-np.diff(H.indptr), kind="stable")[:_CORE])
+            self._core = _core_of(H)
             self._border, outside = H[self._core].T.tocsr(), 1 / self.scale
             outside[self._core] = 0
             sizes = scipy.sparse.csr_array((abs(H.data), H.indices, H.indptr), shape=H.shape)
             self._inverse = (outside > 0) / (added + self.scale * (sizes @ outside))  # Gershgorin
             schur = self._border[self._core].toarray()
-            for start in range(0, len(added), _TILE):
-                tile = self._border[start : start + _TILE]
-                if tile.nnz:
-                    tile = tile.toarray() * np.sqrt(self._inverse[start : start + _TILE, None])
-                    schur -= tile.T @ tile
+            schur -= sparse_gram(self._border, self._inverse).toarray()
         self._core_rows = self._border.T  # a view, which is slow to make
         self._lower = _cholesky(schur, added[self._core], self.scale[self._core] ** 2)
 
@@ -176,6 +160,20 @@ class Solver:
     @property
     def gave_up(self) -> bool:
         return self.iterations >= _MOST_ITERATIONS
+
+
+def _core_of(H: AnyMatrix) -> np.ndarray:
+    """The columns that meet most others. Each turn counts only those that are not yet taken.
+
+    So a rare level of a small factor comes before a common level of a large one, and what is left
+    of H is as near to diagonal as can be.
+    """
+    pattern = scipy.sparse.csr_array((np.ones(H.nnz), H.indices, H.indptr), shape=H.shape)
+    is_left, fullness = np.ones(H.shape[0]), np.diff(H.indptr) / (H.shape[0] + 1)
+    for count in _CORE:
+        scores = np.where(is_left, pattern @ is_left + fullness, -1)
+        is_left[np.argsort(-scores, kind="stable")[:count]] = 0
+    return np.flatnonzero(is_left == 0)
 
 
 def _cholesky(matrix: np.ndarray, added: np.ndarray, diagonal: np.ndarray) -> np.ndarray:

@@ -8,20 +8,23 @@ With `intervals_for`, the sums are as sparse as the rows. No row waits, but bloc
 each is summed at an estimate that has learned from it.
 """
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Annotated, Self
 
 import numpy as np
 import scipy.sparse
 
+from onepass_jax.compiled.blas import one_blas_thread
 from onepass_jax.core.errors import InputError
 from onepass_jax.linear.common import design, grams
 from onepass_jax.linear.common.design import AnyMatrix, Design, Sample
+from onepass_jax.linear.common.gather import with_ones
 from onepass_jax.linear.common.losses import Loss
 from onepass_jax.linear.common.rows import Rows, padded
 from onepass_jax.linear.common.serialiser import INLINE
-from onepass_jax.linear.intervals import sparse_block
 from onepass_jax.linear.intervals.clusters import GroupSums
 from onepass_jax.linear.intervals.parameters import TOO_LONG
 from onepass_jax.linear.intervals.sparse_block import SparseBlock
@@ -89,6 +92,9 @@ class Sandwich:
         self.is_wide = sums.watched is not None
         self._given: list[Rows] = []  # to `add_at`
         self._last: list[Design] = []  # the rows that `finished` summed
+        self._pool: ThreadPoolExecutor | None = None  # see `summing_aside`
+        self._summing: Future[None] | None = None
+        self._copying: Future[Design] | None = None  # of the latest of `pieces`
 
     @property
     def columns(self) -> int:
@@ -110,10 +116,34 @@ class Sandwich:
             length //= 2
         return length - rows % length
 
+    @contextlib.contextmanager
+    def summing_aside(self) -> Iterator[None]:
+        """Within this, sparse rows are copied and summed on a thread, while the learner works.
+
+        Sparse products use one core. `sums` is whole again at the end, and is as without a thread.
+        """
+        if self._pool is not None or isinstance(self.sums.hessian, np.ndarray):
+            yield
+            return
+        with one_blas_thread(), ThreadPoolExecutor(1, "onepass-sums") as self._pool:
+            try:
+                yield
+                self._wait()
+            finally:
+                self._pool = self._summing = self._copying = None
+
+    def _wait(self) -> None:
+        if self._summing is not None:
+            self._summing.result()
+            self._summing = None
+
     def pieces(self, rows: Rows) -> Iterator[Rows]:
         """Cut rows where blocks end, so that how they came in chunks changes nothing."""
         while rows.size:
             piece, rows = rows.take(slice(self._room)), rows.take(slice(self._room, None))
+            if self._pool is not None:
+                columns = max(self.columns, 1 + piece.width)
+                self._copying = self._pool.submit(Design.of, piece, columns, dense=False)
             yield piece
 
     def add(
@@ -124,6 +154,7 @@ class Sandwich:
         `groups` has an id, or a pair of ids, for each row of `piece.X`.
         """
         sums = self.sums
+        self._wait()
         if not self._take(piece, groups):
             return
         rows = self._centred(may_be_sparse=sums.rows < sums.due)
@@ -131,7 +162,10 @@ class Sandwich:
             self._move_to(estimate())
         if self.is_wide:
             self._plan_block()
-            return self._sample(rows, self._sum(rows), self._watched_doubt(rows))
+            if self._pool is None:
+                return self._sum_and_sample(rows)
+            self._summing = self._pool.submit(self._sum_and_sample, rows)
+            return None
         if sums.rows >= sums.due:
             self._measure(rows)
             sums.due = _GROWTH * sums.rows
@@ -224,8 +258,10 @@ class Sandwich:
             if not design.is_dense(head.entries, head.size, self.loss.outputs):
                 self._make_sparse()
         sums.rows, sums.unit = sums.rows + piece.size, sums.unit or piece.weights[0]
-        if self._keeps_sparse(piece):
-            X = sparse_block.with_ones(piece, self.columns)
+        if self._copying is not None:
+            rows, self._copying = self._copying.result(), None
+        elif self._keeps_sparse(piece):
+            X = with_ones(piece, self.columns)
             rows = Design(X, piece.y, piece.weights, piece.offset)
         else:
             rows = Design.of(piece, self.columns, dense=isinstance(sums.hessian, np.ndarray))
@@ -305,6 +341,9 @@ class Sandwich:
         sizes = np.where(sizes > 0, sizes, 1)
         values, vectors = np.linalg.eigh(hessian / np.outer(sizes, sizes))
         self.sums.metric = (vectors / np.sqrt(np.maximum(values, _UNSEEN**-2))).T / sizes
+
+    def _sum_and_sample(self, rows: Design) -> None:
+        self._sample(rows, self._sum(rows), self._watched_doubt(rows))
 
     def _watched_doubt(self, rows: Design) -> np.ndarray:
         """Each row's weight times its score's variance, were the watched columns unrelated."""

@@ -8,19 +8,11 @@ import dataclasses
 from typing import Self
 
 import numpy as np
-import scipy.sparse
 
 from onepass_jax.compiled.compiler import kernel, lean_kernel
-from onepass_jax.compiled.prefetch import prefetch_rows
 from onepass_jax.core.arrays import Sparse
-from onepass_jax.linear.common.rows import Rows, csr_arrays
 
 _ROUNDING = float(np.finfo(float).eps)
-
-
-def with_ones(rows: Rows, columns: int) -> Sparse:
-    """(1, X) for sparse rows with no duplicate entries. It stores no zero."""
-    return scipy.sparse.csr_array(_gather(*csr_arrays(rows)), shape=(rows.size, columns))
 
 
 @dataclasses.dataclass
@@ -108,26 +100,6 @@ def _shifted(
     for p in range(len(values)):
         result[p] = values[p] - shift[indices[p]]
     return result
-
-
-@kernel
-def _gather(
-    values: np.ndarray, indices: np.ndarray, starts: np.ndarray, order: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    room = len(order)
-    for row in order:
-        room += int(np.int64(starts[row + 1] - starts[row]))
-    data, columns = np.empty(room), np.empty(room, np.int32)
-    ends, count = np.zeros(len(order) + 1, np.int32), 0
-    for i, row in enumerate(order):
-        prefetch_rows(values, indices, starts, order, i)
-        data[count], columns[count] = 1.0, 0
-        count += 1
-        for p in range(starts[row], starts[row + 1]):
-            data[count], columns[count] = values[p], indices[p] + 1
-            count += values[p] != 0
-        ends[i + 1] = count
-    return data[:count], columns[:count], ends
 
 
 @kernel

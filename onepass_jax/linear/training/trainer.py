@@ -1,5 +1,6 @@
 """Feeds chunks to a learner, and holds all that is needed to go on learning."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, Self
@@ -133,14 +134,17 @@ class Trainer:
         else:
             self.head = rows.concatenate([part])
 
-    def _learn_and_sum(self, part: Rows, groups: np.ndarray | None, last: bool) -> None:
+    def _learn_and_sum(
+        self, part: Rows, groups: np.ndarray | None, last: bool, threads: contextlib.ExitStack
+    ) -> None:
         if self.sandwich is None:
             self.held += [(part, groups)] if self.settings.intervals else []
             return self._learn(part, last)
-        with one_blas_thread(wanted=self.sandwich.has_small_products):
-            for piece in self.sandwich.pieces(part):
+        for piece in self.sandwich.pieces(part):
+            with one_blas_thread(wanted=self.sandwich.has_small_products):
                 self._learn(piece, last)
                 self.sandwich.add(piece, groups, self._estimate)
+            threads.enter_context(self.sandwich.summing_aside())  # once it is known to be sparse
 
     def _estimate(self) -> np.ndarray:
         assert self.learner is not None  # the sandwich's first block is longer than the head
@@ -230,12 +234,13 @@ class Trainer:
         else:
             parts = self._parts(chunk)
         try:
-            for part in parts:
-                self._learn_and_sum(part, chunk.groups, last)
-                self.pass_rows += part.size
-                self.pass_mass += float(part.weights.sum())
-                if advance is not None:
-                    advance(part.size)
+            with contextlib.ExitStack() as threads:
+                for part in parts:
+                    self._learn_and_sum(part, chunk.groups, last, threads)
+                    self.pass_rows += part.size
+                    self.pass_mass += float(part.weights.sum())
+                    if advance is not None:
+                        advance(part.size)
         except DivergenceError:
             check_finite(chunk.X, chunk.first_row)
             raise
