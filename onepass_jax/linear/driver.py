@@ -255,7 +255,9 @@ def fit(
     )
 
     names = schema.feature_names
-    outcome, found = trainer.with_intervals(outcome, names)
+    # An iterable may give other rows next time; and with no shuffling, parts must equal the whole.
+    may_reread = shuffle and source.repeatable and bool(source.rows or source.schema)
+    outcome, found = trainer.with_intervals(outcome, names, source.chunks if may_reread else None)
     state = None if holds_rows else trainer.state()
     model = LinearModel(
         trainer.settings,

@@ -14,6 +14,7 @@ import statsmodels.api as sm
 from statsmodels.stats.sandwich_covariance import cov_cluster_2groups
 
 import onepass_jax as op
+from onepass_jax.linear.common.design import Sample
 from tests.linear.test_intervals import clustered, fit
 
 STORED = Path(__file__).parents[1] / "fixtures" / "linear-v4"
@@ -151,6 +152,22 @@ def test_two_columns_of_groups_however_they_are_given(way):
     assert "in 40 and 25 groups" in model.summary()
 
 
+@pytest.mark.parametrize("is_file", [False, True])
+def test_rows_are_summed_again_where_the_sample_is_too_thin(is_file, tmp_path, monkeypatch):
+    add = Sample.add  # a sample of 10 rows stands in for the usual one of far more rows
+    monkeypatch.setattr(Sample, "add", lambda *given: add(*given[:-1], 10))
+    monkeypatch.setattr("onepass_jax.linear.intervals.covariance._PRECISE", 1e-3)
+    frame = panel(20_000).eval("twice = 2 * x")
+    frame.to_parquet(path := tmp_path / "t.parquet")
+    options = {"target": "y", "groups": ["firm", "year"]}
+    exact = quietly(path if is_file else frame, **options)
+    np.testing.assert_allclose(exact.conf_int()[::2], two_way(frame), atol=1e-6)
+    assert exact.aliased == ["twice"]
+    rough = quietly(frame, shuffle=False, **options)
+    assert abs(rough.stderr[0] / exact.stderr[0] - 1) > 1e-4
+
+
+@pytest.mark.slow
 def test_a_saved_model_goes_on_clustering_a_file_two_ways(tmp_path):
     frame = panel(100_000).sort_values("year")  # most rows are summed early, and not sampled
     frame[:60_000].to_csv(tmp_path / "old.csv", index=False)

@@ -19,6 +19,8 @@ from onepass_jax.linear.intervals.freedom import Freedom
 from onepass_jax.linear.intervals.sandwich import Sandwich
 
 _FEW = 10  # rows to a parameter, the usual rule of thumb; and groups
+# The shares by which a variance may be off: before a warning, and before rows are read again.
+_ROUGH, _PRECISE = 0.1, 0.03
 _DOUBTS_OF_COLUMNS = (
     "Left out, as constant or a linear combination of other columns: {}. Their coefficients are "
     "set to 0, and the others are those of a fit without them.",
@@ -81,20 +83,21 @@ class Intervals(NamedTuple):
         return 2 * (scipy.special.stdtr(df, low) if df else scipy.special.ndtr(low))
 
 
+class Inference(NamedTuple):
+    theta: np.ndarray  # with the aliased columns left out
+    intervals: Intervals
+    is_precise: bool  # whether summing every row at the final θ would hardly change the intervals
+
+
 class _Variances(NamedTuple):
     covariance: np.ndarray
     independent: np.ndarray  # its diagonal, were the rows independent
-    is_rough: np.ndarray  # whether each variance may be a tenth off, and so its interval 5%
+    slack: np.ndarray  # the share by which each variance may be off, as rows were summed early
     is_negative: np.ndarray  # whether clustering two ways made it so
 
 
-def from_sums(
-    sandwich: Sandwich, theta: np.ndarray, features: Sequence[str] | None
-) -> tuple[np.ndarray, Intervals]:
-    """θ with its aliased columns left out, and H⁻¹GH⁻¹ for the penalised cost.
-
-    The sandwich must be finished at `theta`.
-    """
+def from_sums(sandwich: Sandwich, theta: np.ndarray, features: Sequence[str] | None) -> Inference:
+    """H⁻¹GH⁻¹ for the penalised cost, from a sandwich that was finished at `theta`."""
     sums, settings, outputs = sandwich.sums, sandwich.settings, sandwich.loss.outputs
     hessian = sums.hessian
     if not np.isfinite([hessian.sum(), sums.spread.sum()]).all():
@@ -118,7 +121,7 @@ def from_sums(
     unsettled = (unsettled | (hessian.diagonal()[places] == 0)) & ~aliased
 
     endless = _endless(sandwich, bread)
-    covariance, independent, rough, negative = _variances(sandwich, bread, l2)
+    covariance, independent, slack, negative = _variances(sandwich, bread, l2)
     rows = round(sums.mass * (sums.unit or 1)) if settings.frequency_weights else sums.rows
     groupings = GroupSums.merged(sums.by_group).by_each_column() if sums.by_group else []
     free = freedom.counted(sandwich, rows, shown[is_aliased], groupings)
@@ -143,7 +146,7 @@ def from_sums(
     # The move is that of a Newton step to the optimum with no penalty.
     shrunk = ((free_bread @ (sums.mass * shrink)) ** 2 > variances / 4) & ~collinear
     flags = [aliased, unsettled, collinear & ~unsettled, rare, endless & ~unsettled, astray, shrunk]
-    flags += [rough & ~infinite, negative & ~infinite]
+    flags += [(slack > _ROUGH) & ~infinite, negative & ~infinite]
     doubts = [
         doubt.format(_listed([names[j] for j in shown[flag.reshape(outputs, -1).any(0)]]))
         for doubt, flag in zip(_DOUBTS_OF_COLUMNS, flags, strict=True)
@@ -154,7 +157,8 @@ def from_sums(
     )
     first, second = [*counts, None, None][:2]
     effective = rows * np.maximum(ratio, 0)
-    return theta, Intervals(covariance, effective, first, doubts, shown.tolist(), second)
+    found = Intervals(covariance, effective, first, doubts, shown.tolist(), second)
+    return Inference(theta, found, not ((slack > _PRECISE) & ~infinite).any())
 
 
 def _count(groups: GroupSums, bread: np.ndarray, singletons: int) -> int:
@@ -192,16 +196,17 @@ def _variances(sandwich: Sandwich, bread: np.ndarray, l2: np.ndarray) -> _Varian
     cross = np.outer(bread @ sums.skew, shift)
     covariance = _through(bread, sums.spread) + cross + cross.T
     covariance += sums.square_mass * np.outer(shift, shift)
-    missed, is_rough = None, np.full(len(bread), sums.sample is None and _has_drifted(sandwich))
+    missed, slack = None, np.full(len(bread), float(sums.sample is None and _has_drifted(sandwich)))
     if correction:
         sizes = np.where(np.diag(inverse) > 0, np.diag(inverse), 1)
         missed = correction.missed(bread, np.diag(covariance) / sizes)
         covariance += missed.spread
-        floor = 1e-12 * sums.theta @ (sums.hessian @ sums.theta) / sums.mass * sizes  # an exact fit
-        is_rough = 2 * missed.error > 0.1 * np.diag(covariance) + floor
+        rounding = 1e-11 * sums.theta @ (sums.hessian @ sums.theta)  # all there is in an exact fit
+        floor = rounding / sums.mass * sizes + np.finfo(float).tiny
+        slack = _slack(missed.error, covariance, floor)
     independent, is_negative = np.diag(covariance).copy(), np.zeros(len(bread), bool)
     if not sums.by_group:
-        return _Variances(covariance, independent, is_rough, is_negative)
+        return _Variances(covariance, independent, slack, is_negative)
     groups = GroupSums.merged(sums.by_group + (missed.by_group if missed else []))
     errors = [_errors(each, bread, shift) for each in groups.by_each_column()]
     noise = missed.group_noise if missed else 0
@@ -219,8 +224,14 @@ def _variances(sandwich: Sandwich, bread: np.ndarray, l2: np.ndarray) -> _Varian
         shares = squares / np.maximum(squares.sum(0), np.finfo(float).tiny)
         error = 2 * np.sqrt(np.diag(missed.group_noise) * abs(np.diag(covariance)))
         error *= np.linalg.norm(shares, axis=0)
-        is_rough |= 2 * error > 0.1 * np.diag(covariance) + floor
-    return _Variances(covariance, independent, is_rough, is_negative)
+        slack = np.maximum(slack, _slack(error, covariance, floor))
+    return _Variances(covariance, independent, slack, is_negative)
+
+
+def _slack(error: np.ndarray, covariance: np.ndarray, floor: np.ndarray) -> np.ndarray:
+    """Two standard errors of each variance, as a share of it. It is infinite for a negative one."""
+    variances = np.diag(covariance) + floor
+    return np.divide(2 * error, variances, out=np.full(len(error), np.inf), where=variances > 0)
 
 
 def _has_drifted(sandwich: Sandwich) -> bool:

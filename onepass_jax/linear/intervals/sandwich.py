@@ -10,7 +10,7 @@ each is summed at an estimate that has learned from it.
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Annotated, Self
 
@@ -38,6 +38,9 @@ _SAMPLE_ROWS, _SAMPLE_ENTRIES = 2**15, 2**21  # at most; but long blocks have a 
 _THREADED_WEIGHTS = 256  # with fewer, a product takes a few milliseconds, and threads gain little
 _GROWTH = 1.25  # of the number of rows, between two readings of the learner's estimate
 _UNSEEN = 1e5  # the doubt in a direction that no row has taken yet, where 1 is usual
+
+# Starts a pass over rows, each part with the ids of the groups of its whole matrix.
+Parts = Callable[[], Iterable[tuple[Rows, np.ndarray | None]]]
 
 
 @dataclasses.dataclass
@@ -90,7 +93,7 @@ class Sandwich:
     def __init__(self, settings: Settings, loss: Loss, sums: Sums) -> None:
         self.settings, self.loss, self.sums = settings, loss, sums
         self.is_wide = sums.watched is not None
-        self._given: list[Rows] = []  # to `add_at`
+        self._parts: Parts | None = None  # if `summed_at` made it
         self._last: list[Design] = []  # the rows that `finished` summed
         self._pool: ThreadPoolExecutor | None = None  # see `summing_aside`
         self._summing: Future[None] | None = None
@@ -182,29 +185,31 @@ class Sandwich:
         rows = rows._replace(X=None).take(ready)._replace(X=X)
         self._sample(rows, self._sum(rows), doubt[ready])
 
-    def add_at(self, theta: np.ndarray, rows: Rows, groups: np.ndarray | None) -> None:
-        """Sum rows at the final θ, where that is known."""
+    def summed_at(self, theta: np.ndarray, parts: Parts) -> Self:
+        """This blank sandwich, finished with every row summed at the final θ."""
         self._grow(len(theta) - 1)
-        self._given.append(rows)
-        for piece in self.pieces(rows):
-            if self._take(piece, groups):
-                self._sum_waiting(theta)
-                self._plan_block()
+        self._parts = parts
+        for rows, groups in parts():
+            for piece in self.pieces(rows):
+                if self._take(piece, groups):
+                    self._sum_waiting(theta)
+                    self._plan_block()
+        return self.finished(theta)
 
     def finished(self, theta: np.ndarray) -> Self:
         """A copy with the sums over all rows. More rows may still be added to this one."""
         copy = type(self)(self.settings, self.loss, dataclasses.replace(self.sums))
         copy._grow(len(theta) - 1)
-        copy._given, copy._last = self._given, [copy._sum_waiting(theta)]
+        copy._parts, copy._last = self._parts, [copy._sum_waiting(theta)]
         return copy
 
     def rows_at_hand(self) -> Iterator[AnyMatrix]:
         """Centred rows of a finished sandwich: all, or else those that waited and the sample."""
         sums, is_dense = self.sums, isinstance(self.sums.hessian, np.ndarray)
-        for rows in self._given:
+        for rows, _ in self._parts() if self._parts else ():
             for _, tile in rows.tiles():
                 yield Design.of(tile, self.columns, dense=is_dense).less(sums.centre).X
-        for part in [] if self._given else self._last + (sums.sample.parts if sums.sample else []):
+        for part in [] if self._parts else self._last + (sums.sample.parts if sums.sample else []):
             for start in range(0, part.size, BLOCK_ROWS):
                 X = part.X[start : start + BLOCK_ROWS]
                 yield design.resized(X, X.shape[0], self.columns)

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -21,7 +21,7 @@ from onepass_jax.linear.inputs import labels
 from onepass_jax.linear.inputs.arrays import Chunk, check_finite
 from onepass_jax.linear.intervals import covariance, parameters
 from onepass_jax.linear.intervals.covariance import Intervals
-from onepass_jax.linear.intervals.sandwich import Sandwich, Sums
+from onepass_jax.linear.intervals.sandwich import Parts, Sandwich, Sums
 from onepass_jax.linear.kalman.wide import Wide
 from onepass_jax.linear.methods import learner_class
 from onepass_jax.linear.settings import Settings
@@ -151,19 +151,36 @@ class Trainer:
         return parameters.usable_estimate(self.learner.current_theta())
 
     def with_intervals(
-        self, outcome: Outcome, names: list[str] | None
+        self,
+        outcome: Outcome,
+        names: list[str] | None,
+        chunks: Callable[[], Iterable[Chunk]] | None = None,
     ) -> tuple[Outcome, Intervals | None]:
-        """The outcome of `end_pass` less aliased columns, and its intervals, if any are wanted."""
+        """The outcome of `end_pass` less aliased columns, and its intervals, if any are wanted.
+
+        `chunks` gives all the rows again. They are read only if the sums of the pass are too rough.
+        """
         if not self.settings.intervals:
             return outcome, None
+        theta = outcome.theta
+
+        def exactly(parts: Parts) -> covariance.Inference:
+            blank = Sandwich(self.settings, self._loss, Sums.blank(self.watched))
+            return covariance.from_sums(blank.summed_at(theta, parts), theta, names)
+
         if self.sandwich is None:
-            sandwich = Sandwich(self.settings, self._loss, Sums.blank(self.watched))
-            for part, groups in self.held:
-                sandwich.add_at(outcome.theta, part, groups)
+            found = exactly(lambda: self.held)
         else:
-            sandwich = self.sandwich
-        theta, found = covariance.from_sums(sandwich.finished(outcome.theta), outcome.theta, names)
-        return outcome._replace(theta=theta), found
+            found = covariance.from_sums(self.sandwich.finished(theta), theta, names)
+        if chunks is not None and not found.is_precise:
+            found = exactly(
+                lambda: (
+                    (part, chunk.groups)
+                    for chunk in chunks()
+                    for part in labels.rows_of(chunk, self.classes, None)
+                )
+            )
+        return outcome._replace(theta=found.theta), found.intervals
 
     @property
     def turn(self) -> int:
