@@ -4,7 +4,7 @@ import collections
 import itertools
 import re
 import unicodedata
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -16,6 +16,7 @@ ANY_CASE = frozenset(("yes", "no", "true", "false"))
 
 _WHOLE_NUMBER = re.compile(r"(-?[0-9]+)(\.0+)?")
 _SPACING = re.compile(r"(?<!\d) | (?!\d)|[\u200b\ufeff\xad]")  # 1 23 is not 12 3
+_FEW_LETTERS = 6  # that are typed in both cases, as grades or sexes may be
 _AVERAGED_LEVELS = 128  # at most, as a row with an unseen level holds an entry for each
 
 
@@ -45,10 +46,9 @@ def folded(word: str) -> str:
 
         word = unicodedata.normalize("NFKC", ftfy.fix_encoding(word))
     word = word.casefold()
-    if word.isalnum():
-        return word
-    word = _SPACING.sub("", " ".join(word.split())) or word
-    return whole[1] if (whole := _WHOLE_NUMBER.fullmatch(word)) else word
+    if " " in word or not word.isprintable():
+        word = _SPACING.sub("", " ".join(word.split())) or word
+    return whole[1] if "." in word and (whole := _WHOLE_NUMBER.fullmatch(word)) else word
 
 
 class Levels(dict[str, int]):
@@ -92,8 +92,19 @@ def are_known(known: Container[str], cells: ArrowArray) -> bool:
     return is_short and all(word in known for word in words.to_pylist())
 
 
-def count(columns: Sequence[ArrowArray], *, with_missing: bool = False) -> collections.Counter:
-    """The cells of each level, in the order in which the levels first occur."""
+def is_case_meant(words: Collection[str], merged: Collection[str]) -> bool:
+    """Whether only case divides the levels, as in AA, Aa, aa; or a to z are beside A to Z."""
+    letters = [
+        word for word in words if len(word) == 1 and word.islower() and word.upper() in words
+    ]
+    is_single = len(merged) == 1 + (MISSING_LEVEL in merged)
+    return is_single or len(letters) > _FEW_LETTERS
+
+
+def count(
+    columns: Sequence[ArrowArray], *, with_missing: bool = False, known: Container[str] = ()
+) -> collections.Counter:
+    """The cells of each level that is not `known`, in the order in which the levels first occur."""
     import pyarrow as pa
 
     cells = pa.concat_arrays(columns)
@@ -104,7 +115,9 @@ def count(columns: Sequence[ArrowArray], *, with_missing: bool = False) -> colle
     words = cells.dictionary.take(pa.array(codes, mask=codes < 0)).fill_null(MISSING_LEVEL)
     counts: collections.Counter = collections.Counter()
     for word, size in zip(words.to_pylist(), sizes.tolist(), strict=True):
-        counts[find(counts, word) or key(word)] += size
+        if word not in known:
+            level = (_WHOLE_NUMBER.fullmatch(word) and find(counts, word)) or key(word)
+            counts[level] = counts.get(level, 0) + size
     return counts
 
 

@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Literal
 
 import numpy as np
@@ -141,8 +141,12 @@ class Schema:
     def settle(self, sample: Sequence[Block], name: str, counted: Counted) -> None:
         """Take from a sample of the training rows all that later rows must not change."""
         for column, known in self.categories.items():
-            counts, folds = counted[column], column in self.folded
-            counts = levels.merged(counts) if folds else counts
+            counts = counted[column]
+            merged = levels.merged(counts) if column in self.folded else counts
+            if len(merged) < len(counts) and levels.is_case_meant(counts, merged):
+                self.folded.remove(column)
+            folds = column in self.folded
+            counts = merged if folds else counts
             for reference in known:
                 if Levels(counts).find(reference, folds=folds) is None:
                     raise InputError(
@@ -181,7 +185,7 @@ class Schema:
         for column, known in self.categories.items():
             if all(levels.are_known(known, block.words[column]) for block in blocks):
                 continue
-            counts = counted[column] if counted else self.count_levels(blocks, column)
+            counts = counted[column] if counted else self.count_levels(blocks, column, known)
             unknown, folds = counts.keys() - known.keys(), column in self.folded
             new = [x for x in unknown if not known or known.find(x, folds=folds) is None]
             new = list(levels.merged({x: counts[x] for x in new})) if folds else new
@@ -204,9 +208,11 @@ class Schema:
                     if levels.find(self.labels, label) is None:
                         self.labels[levels.key(label)] = label
 
-    def count_levels(self, blocks: Sequence[Block], column: str) -> collections.Counter:
+    def count_levels(
+        self, blocks: Sequence[Block], column: str, known: Container[str] = ()
+    ) -> collections.Counter:
         cells = [block.words[column] for block in blocks]
-        return levels.count(cells, with_missing=self.missing_is_level)
+        return levels.count(cells, with_missing=self.missing_is_level, known=known)
 
     def encode(self, block: Block, unseen: collections.Counter) -> tuple[Matrix, np.ndarray | None]:
         """The features and targets of a block, whose arrays it may change and reuse.
@@ -268,9 +274,8 @@ class Schema:
         for position, (column, known) in enumerate(self.categories.items()):
             filler = self.modes.get(column, MISSING_LEVEL)
             cells, folds = block.words[column], column in self.folded
-            words = (
-                known.find(word, folds=folds) for word in [*cells.dictionary.to_pylist(), filler]
-            )
+            spelled = [*cells.dictionary.to_pylist(), filler]
+            words = (x if x in known else known.find(x, folds=folds) for x in spelled)
             lookup = [_UNSEEN if word is None else known[word] for word in words]
             found[:, position] = np.array(lookup, np.int32)[codes_of(cells)]
             if (strangers := found[:, position] == _UNSEEN).any():

@@ -22,7 +22,7 @@ def train(tmp_path):
 
 def test_a9a_reaches_the_known_optimum(onepass, data_dir):
     files = [data_dir / "a9a/a9a.bz2", "--test", data_dir / "a9a/a9a.t.bz2"]
-    report = json.loads(onepass("fit", *files, "--method", "batch", "--json").stdout)
+    report = json.loads(onepass("fit", *files, "--method", "batch", "--l2", 1e-4, "--json").stdout)
     assert (report["examples"], report["features"]) == (32_561, 123)
     assert report["test_loss"] == pytest.approx(0.323835, abs=1e-5)
     assert report["test_error"] == pytest.approx(0.1502, abs=1e-4)

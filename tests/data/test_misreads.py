@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import string
 import warnings
 
 import numpy as np
@@ -10,6 +11,7 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import scipy.sparse as sp
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -106,6 +108,13 @@ def test_case_spacing_and_width_make_no_other_level(saved, spelling):
         for data in (op.data.read(source), op.data.read(source, schema=clean.schema)):
             assert (data.feature_names, data.X[:, 0].tolist()) == (["x=New York"], [1, 1, 1, 0])
     assert op.data.read(frame, categorical="x").X.shape[1] == 2
+
+
+@pytest.mark.filterwarnings("ignore:.*count as two categories")
+def test_case_counts_where_it_is_all_that_differs(saved):
+    for cells, count in ((["AA", "Aa", "aa"], 3), (string.ascii_letters, 52), ("mMfF", 2)):
+        data = op.data.read(saved(lines(column(*cells, *cells))))
+        assert len(np.unique(sp.csr_array(data.X).toarray(), axis=0)) == count
 
 
 def test_a_late_spelling_joins_its_level_and_so_does_the_reference(saved):
