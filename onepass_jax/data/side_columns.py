@@ -15,7 +15,7 @@ ROLES: dict[Role, str] = {
     "offset": "offset",
     "sample_weight": "weight",
     "groups": "group",
-    "second_groups": "second group",
+    "second_groups": "group 2",
 }
 
 _WHOLE_NUMBER = re.compile(r"(0|-?[1-9][0-9]{0,18})(\.0+)?")

@@ -220,6 +220,7 @@ def test_two_ids_for_two_rows_are_not_taken_for_names():
     ("groups", "message"),
     [
         (lambda f: ["firm", "year", "x"], "one column, or two different"),
+        (lambda f: f[["firm", "year", "x"]], "has 3 columns"),
         (lambda f: ["firm", "firm"], "one column, or two different"),
         (lambda f: ["firm", "yaer"], "yaer"),
         (lambda f: [f["firm"], f["year"][::-1]], "different indexes"),
