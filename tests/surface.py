@@ -66,7 +66,7 @@ RETURNED = {
     "LinearModel.evaluate()": evaluation.Evaluation,
     "CRFModel.history[]": crf_model.Epoch,
     "CRFModel.evaluate()": crf_model.Evaluation,
-    "StudyResult.summary()": exports.Summary,
+    "StudyResult.summary()": exports.StudyTable,
     "chunk_scores()": ChunkScores,
 }
 

@@ -110,7 +110,7 @@ def verify(
 
 
 def _with_long_average(problem: "Problem") -> dict[str, Any]:
-    from onepass_jax.studies.standard import standard_methods
+    from onepass_jax.methods.standard import standard_methods
 
     standard = standard_methods(problem, 1)
     assert standard.asgd.method is not None

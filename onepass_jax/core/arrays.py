@@ -13,6 +13,9 @@ Array = TypeVar("Array", np.ndarray, "jax.Array")
 Real = TypeVar("Real", float, "jax.Array")  # a number in Python or in a kernel, or JAX's
 
 PyTree: TypeAlias = Any  # JAX takes any nest of containers, and so no narrower type is true
+# A tracer, where it goes through code that is written once for NumPy's arrays and for JAX's, and is
+# annotated with NumPy's. The two types have nothing in common to name.
+Traced: TypeAlias = Any
 Carry = TypeVar("Carry")  # a pytree that a loop gives back in the same form
 
 

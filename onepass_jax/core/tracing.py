@@ -233,8 +233,8 @@ def _source_of(copy: np.ndarray) -> np.ndarray | None:
         # JAX holds a weak reference to each array that it has copied, and offers no list of them.
         for reference in [each for each in gc.get_objects() if type(each) is weakref.ref]:
             source = reference()
-            is_alike = isinstance(source, np.ndarray) and source.shape == copy.shape
-            if is_alike and source.itemsize == 2 * copy.itemsize:
+            wide = copy.shape, 2 * copy.itemsize
+            if isinstance(source, np.ndarray) and (source.shape, source.itemsize) == wide:
                 echo = jax.make_jaxpr(lambda source=source: source)()
                 if any(each is copy for each in _host_constants(echo)):
                     _SOURCES[id(copy)] = reference

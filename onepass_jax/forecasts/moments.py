@@ -1,23 +1,28 @@
 """The mean and covariance that a forecast carries, and their algebra in two layouts.
 
 In the dense layout x is a vector of n numbers, and matrices are n × n. Where coordinates never
-meet, x has the shape (k, d), and a matrix (k, k, d): a small block for each coordinate.
+meet, x has the shape (k, d), and a matrix (k, k, d): a small block for each coordinate. All of it
+takes NumPy's arrays or JAX's.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
+from onepass_jax.core.arrays import namespace
 
-class Moments(NamedTuple):
+
+class StateMoments(NamedTuple):
     """Of x, the random part of (parameters, state); or a change in them."""
 
     mean: np.ndarray  # measured from the state of a run that starts at the optimum
     covariance: np.ndarray
     reals: np.ndarray  # of the clock
 
-    def plus(self, other: "Moments", times: float = 1.0) -> "Moments":
-        return Moments(*(mine + times * theirs for mine, theirs in zip(self, other, strict=True)))
+    def plus(self, other: "StateMoments", times: float = 1.0) -> "StateMoments":
+        return StateMoments(
+            *(mine + times * theirs for mine, theirs in zip(self, other, strict=True))
+        )
 
 
 class Slope(NamedTuple):
@@ -30,8 +35,25 @@ class Slope(NamedTuple):
 class Effect(NamedTuple):
     """What a step, or a cycle of steps, does to the moments."""
 
-    change: Moments
+    change: StateMoments
     slope: Slope
+
+    def then(self, later: "Effect") -> "Effect":
+        slopes = map(times_matrix, later.slope, self.slope)
+        return Effect(self.change.plus(later.change), Slope(*slopes))
+
+
+class Linearisation(NamedTuple):
+    """A step near the mean: x' = x + move + slope·(x − mean) + noise that x does not explain."""
+
+    move: np.ndarray
+    slope: np.ndarray
+    noise: np.ndarray  # its covariance
+
+    @property
+    def jacobian(self) -> np.ndarray:
+        identity = np.eye(len(self.slope))
+        return self.slope + (identity[..., None] if is_blocked(self.slope) else identity)
 
 
 def is_blocked(matrix: np.ndarray) -> bool:
@@ -40,27 +62,30 @@ def is_blocked(matrix: np.ndarray) -> bool:
 
 def times_vector(matrix: np.ndarray, vectors: np.ndarray) -> np.ndarray:
     """Mv. Here and below, the second argument may have leading axes."""
-    return (
-        np.einsum("ijb,...jb->...ib", matrix, vectors) if is_blocked(matrix) else vectors @ matrix.T
-    )
+    if matrix.ndim == 2:
+        return vectors @ matrix.T
+    if type(matrix) is type(vectors) is np.ndarray:
+        return np.einsum("ijb,...jb->...ib", matrix, vectors)
+    return (matrix * vectors[..., None, :, :]).sum(axis=-2)  # XLA's batched products are slower
 
 
 def times_matrix(matrix: np.ndarray, others: np.ndarray) -> np.ndarray:
     """MA."""
-    return (
-        np.einsum("ijb,...jkb->...ikb", matrix, others) if is_blocked(matrix) else matrix @ others
-    )
+    if matrix.ndim == 2:
+        return matrix @ others
+    if type(matrix) is type(others) is np.ndarray:
+        return np.einsum("ijb,...jkb->...ikb", matrix, others)
+    return (matrix[:, :, None] * others[..., None, :, :, :]).sum(axis=-3)
 
 
 def on_both_sides(matrix: np.ndarray, others: np.ndarray) -> np.ndarray:
     """MAM'."""
-    left = times_matrix(matrix, others)
-    return np.einsum("...ikb,lkb->...ilb", left, matrix) if is_blocked(matrix) else left @ matrix.T
+    return times_vector(matrix, times_matrix(matrix, others))
 
 
 def diagonal(matrix: np.ndarray) -> np.ndarray:
     """Shaped like a vector of the layout."""
-    return np.einsum("iib->ib" if is_blocked(matrix) else "ii->i", matrix)
+    return namespace(matrix).diagonal(matrix, axis1=0, axis2=1).T
 
 
 def outer(vector: np.ndarray) -> np.ndarray:
@@ -71,12 +96,3 @@ def outer(vector: np.ndarray) -> np.ndarray:
 def as_stack(matrix: np.ndarray) -> np.ndarray:
     """With the blocks first, as `numpy.linalg` takes them. A dense matrix is one block."""
     return np.moveaxis(matrix, -1, 0) if is_blocked(matrix) else matrix[None]
-
-
-def linear_effect(
-    now: Moments, move: np.ndarray, slope: np.ndarray, noise: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The changes in the mean and the covariance, and J, of x' = x + move + slope·δx + noise."""
-    jacobian = slope.copy()
-    diagonal(jacobian)[...] += 1
-    return move, on_both_sides(jacobian, now.covariance) - now.covariance + noise, jacobian

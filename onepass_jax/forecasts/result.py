@@ -1,10 +1,12 @@
 """What `forecast` returns."""
 
 import dataclasses
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from onepass_jax.core.errors import InputError
 from onepass_jax.core.formatting import number, power_law
 from onepass_jax.core.tables import Table
 
@@ -100,3 +102,71 @@ class Forecast:
         if self.rate == 1 and self.efficient_limit:
             return f"{text}: {self.limit / self.efficient_limit:.2f} times the efficient limit."
         return f"{text}."
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Forecasts(Mapping[str, Forecast]):
+    """The `Forecast` of each of several methods, by the names that a study would give them.
+
+    Attributes:
+        methods: Those that have a forecast.
+        refused: Why each of the others has none, such as that its gain is unstable.
+        hyperparameters: Each method's setting, if it is part of a sweep.
+
+    Examples:
+        >>> import optax, onepass_jax as op
+        >>> rates = op.sweep(optax.sgd, learning_rate=[0.5, 2.5])
+        >>> found = op.forecast(op.problems.gaussian_mean(), {"sgd": rates}, steps=100)
+        >>> list(found), list(found.refused)
+        (['sgd[learning_rate=0.5]'], ['sgd[learning_rate=2.5]'])
+    """
+
+    methods: Mapping[str, Forecast]
+    refused: Mapping[str, str]
+    hyperparameters: Mapping[str, Mapping[str, float]]
+
+    def __getitem__(self, name: str) -> Forecast:
+        if name in self.refused:
+            raise InputError(f"{name} has no forecast. {self.refused[name]}")
+        return self.methods[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.methods
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.methods)
+
+    def __len__(self) -> int:
+        return len(self.methods)
+
+    def __repr__(self) -> str:
+        return str(self.summary())
+
+    def _repr_html_(self) -> str:
+        return self.summary()._repr_html_()
+
+    def summary(self) -> Table:
+        """Each method's errors at its last step, as text that a notebook renders as a table."""
+        rows = [["method", "t", "MSE", "excess risk", "t·MSE", "uncertainty", "tends to"]]
+        for name, each in self.items():
+            last = int(np.argmax(each.t))
+            errors = each.squared_error, each.excess_risk, each.t * each.squared_error
+            doubt = "exact" if each.exact else f"{each.uncertainty[last]:.0%}"
+            fate = "-" if each.stable else "a blow-up"
+            if each.rate is not None and each.limit is not None:
+                fate = power_law(each.rate, each.limit)
+            rows.append(
+                [name, f"{each.t[last]:,}", *(number(x[last]) for x in errors), doubt, fate]
+            )
+        first = next(iter(self.values()))
+        title = f"{first.problem}: forecasts, tr H⁻¹GH⁻¹ = {number(first.efficient_limit)}"
+        notes = [f"{name} has no forecast. {reason}" for name, reason in self.refused.items()]
+        return Table.of(title, rows, text=(0,), notes=notes)
+
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
+        """Draw each method's squared error against t, with the efficient limit."""
+        from onepass_jax.plots.forecasts import plot_forecasts
+
+        curves = {name: (x.t, x.squared_error, x.uncertainty) for name, x in self.items()}
+        first = next(iter(self.values()))
+        return plot_forecasts(curves, first.efficient_limit, first.problem, ax)

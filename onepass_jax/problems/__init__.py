@@ -1,7 +1,7 @@
 """What a study estimates: a loss on one example, a way to draw examples, and w*, H and G."""
 
-from onepass_jax.problems.datasets import from_data, randhie
-from onepass_jax.problems.densities import (
+from onepass_jax.problems.catalog.datasets import from_data, randhie
+from onepass_jax.problems.catalog.densities import (
     categorical_density,
     cauchy_density,
     gamma_density,
@@ -9,14 +9,14 @@ from onepass_jax.problems.densities import (
     multivariate_gaussian_density,
     poisson_density,
 )
-from onepass_jax.problems.markov import autoregressive_mean, temporal_difference
-from onepass_jax.problems.problem import Problem
-from onepass_jax.problems.synthetic import (
+from onepass_jax.problems.catalog.markov import autoregressive_mean, temporal_difference
+from onepass_jax.problems.catalog.synthetic import (
     gaussian_mean,
     gaussian_regression,
     logistic_regression,
     quantile_regression,
 )
+from onepass_jax.problems.problem import Problem
 
 __all__ = [
     "Problem",

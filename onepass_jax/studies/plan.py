@@ -1,9 +1,8 @@
 """From the methods that a user names to what the engine runs and the verdict expects."""
 
 import dataclasses
-import inspect
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -11,19 +10,25 @@ import numpy as np
 from onepass_jax import theory
 from onepass_jax.core.errors import InputError, check_choice, check_count, check_length
 from onepass_jax.core.matrices import symmetric_matrix
-from onepass_jax.core.memory import require_memory
 from onepass_jax.core.numbers import check_range
+from onepass_jax.methods import standard
+from onepass_jax.methods.entries import (
+    Entry,
+    Methods,
+    entries_of,
+    require_optimum,
+    require_room_for_hessians,
+    standard_method,
+)
+from onepass_jax.methods.method import ExactCurve, Limit, Method
+from onepass_jax.methods.reference import Reference, trace
 from onepass_jax.problems import Problem
-from onepass_jax.studies import standard
-from onepass_jax.studies.engine.draws import RUNS_PER_BLOCK, check_batch_fits
+from onepass_jax.studies.engine.draws import check_batch_fits
 from onepass_jax.studies.engine.stepping import Build, FixedMethod
-from onepass_jax.studies.method import ExactCurve, Limit, Method, Sweep, as_method
-from onepass_jax.studies.reference import Reference, trace
 
 _GRID = (1, 1.5, 2, 2.5, 3, 4, 5, 7.5)
 _MOST_STEPS = 2**31 - 1  # optax counts in int32
 _MOST_RECORDS = 10**6
-_FIRST_ORDER = ("sgd", "asgd")  # the standard methods that need nothing d × d
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -93,25 +98,16 @@ class Horizon(NamedTuple):
         return len(self.record or _log_spaced(self.steps or self.examples or 10_000))
 
 
-class _Entry(NamedTuple):
-    """A method as the user gave it, or one setting of a sweep."""
-
-    name: str
-    given: Method | str
-    batch_size: int
-    build: Build | None = None
-    settings: Mapping[str, float] = {}
-    hyperparameters: Mapping[str, float] = {}
-
-
 def make_plans(
-    problem: Problem, reference: Reference | None, methods: Any, horizon: Horizon, batch_size: int
+    problem: Problem,
+    reference: Reference | None,
+    methods: Methods,
+    horizon: Horizon,
+    batch_size: int,
 ) -> list[Plan]:
     """`reference` is None if the problem's optimum is unknown."""
-    entries = list(_expand(_by_name(reference, methods, batch_size), batch_size))
+    entries = entries_of(reference, methods, batch_size)
     plans = [_plan(problem, reference, entry, horizon) for entry in entries]
-    if len({plan.name for plan in plans}) < len(plans):
-        raise InputError(f"Two methods have one name: {[plan.name for plan in plans]}.")
     if horizon.record is None:
         return _with_common_records(plans)
     longest = max(plan.record_steps[-1] for plan in plans)
@@ -123,7 +119,7 @@ def make_plans(
     return plans
 
 
-def left_out(reference: Reference | None, methods: Any, batch_size: int) -> dict[str, str]:
+def left_out(reference: Reference | None, methods: Methods, batch_size: int) -> dict[str, str]:
     """Why each standard method that the default would have had is missing."""
     if methods is not None or reference is None:
         return {}
@@ -131,24 +127,24 @@ def left_out(reference: Reference | None, methods: Any, batch_size: int) -> dict
     return {name: why for name, why in reasons.items() if name != "natural_gradient"}
 
 
-def _plan(problem: Problem, reference: Reference | None, entry: _Entry, asked: Horizon) -> Plan:
+def _plan(problem: Problem, reference: Reference | None, entry: Entry, asked: Horizon) -> Plan:
     name, batch_size = entry.name, entry.batch_size
     check_batch_fits(problem, batch_size)
     onset, horizon = 0.0, asked.steps_at(batch_size)
     if isinstance(entry.given, str):
-        method, onset, planned = _standard(reference, entry.given, batch_size)
+        method, onset, planned = standard_method(reference, entry.given, batch_size)
         horizon = horizon or planned
     else:
         method = entry.given
     if method is not None and method.steps is not None:
         horizon = check_count(f"The steps of {name}", method.steps)
     if horizon is None:
-        known = _require(reference, "Theory gives no horizon", "Pass steps=")
+        known = require_optimum(reference, "Theory gives no horizon", "Pass steps=")
         horizon = standard.standard_methods(problem, batch_size, known.diagonal).default_steps
 
     if method is None:
         first, records = 0, _batch_records(problem, horizon, batch_size)
-        claim: Limit = None if problem.structure.shuffled else "efficient"
+        claim: Limit = None if problem.source.shuffled else "efficient"
         limit, rate, knows_shape = _resolve_claim(claim, None, reference, batch_size)
         exact: ExactCurve | None = _exact_batch
     else:
@@ -165,7 +161,7 @@ def _plan(problem: Problem, reference: Reference | None, entry: _Entry, asked: H
     return Plan(
         name=name,
         method=method,
-        build=None if method is None else entry.build or cast(Build, FixedMethod.of(method)),
+        build=None if method is None else entry.factory or cast(Build, FixedMethod.of(method)),
         settings=entry.settings,
         hyperparameters=entry.hyperparameters,
         batch_size=batch_size,
@@ -179,27 +175,6 @@ def _plan(problem: Problem, reference: Reference | None, entry: _Entry, asked: H
         transient=horizon < onset,
         is_standard=isinstance(entry.given, str),
     )
-
-
-def _require(reference: Reference | None, what: str, remedy: str) -> Reference:
-    if reference is None:
-        raise InputError(f'{what}, as the problem has optimum="unknown". {remedy}.')
-    return reference
-
-
-def _standard(reference: Reference | None, name: str, batch_size: int) -> standard.Standard:
-    check_choice("method", name, standard.NAMES)
-    remedy = "Give a transform, such as op.asgd(0.1)"
-    problem, diagonal = _require(reference, f"{name!r} cannot take its settings from H", remedy)
-    if name not in _FIRST_ORDER:
-        _require_hessians(problem, repr(name), 'Study "sgd", "asgd" or a diagonal method.')
-    methods = standard.standard_methods(problem, batch_size, diagonal and name in _FIRST_ORDER)
-    return methods.get(name)
-
-
-def _require_hessians(problem: Problem, what: str, remedy: str) -> None:
-    needed = 12 * RUNS_PER_BLOCK * problem.size**2
-    require_memory(needed, f"{what}, with a Hessian of {problem.size:,}² for each run,", remedy)
 
 
 def _warm_steps(
@@ -218,69 +193,11 @@ def _warm_steps(
         )
     if first and problem.first_guess is None:
         remedy = "Omit warm_start, or give the problem first_guess="
-        _require(reference, f"{name} cannot start from a batch fit", remedy)
-        _require_hessians(problem, f"The warm start of {name}", f"{remedy}.")
+        require_optimum(reference, f"{name} cannot start from a batch fit", remedy)
+        require_room_for_hessians(problem, f"The warm start of {name}", f"{remedy}.")
         if cause := standard.without_newton(problem):
             raise InputError(f"{name} cannot start from a batch fit. {cause} {remedy}.")
     return first
-
-
-def _by_name(reference: Reference | None, methods: Any, batch_size: int) -> Mapping[str, Any]:
-    if methods is None:
-        remedy = 'Give your own, such as {"adam": optax.adam(1e-3)}'
-        problem, diagonal = _require(reference, "There are no standard methods", remedy)
-        available = _FIRST_ORDER if diagonal else None
-        methods = available or standard.standard_methods(problem, batch_size).available
-    if isinstance(methods, Method | Sweep) or hasattr(methods, "init"):
-        return {"sweep" if isinstance(methods, Sweep) else "method": methods}
-    if isinstance(methods, str):
-        methods = [methods]
-    if isinstance(methods, list | tuple) and all(isinstance(name, str) for name in methods):
-        methods = {name: name for name in methods}
-    if not (isinstance(methods, Mapping) and methods and all(isinstance(k, str) for k in methods)):
-        raise InputError(
-            'methods must be a dict from names to transforms, such as {"mine": optax.sgd(0.1)}, '
-            f"or a list of some of {standard.NAMES}, but is {methods!r}."
-        )
-    return methods
-
-
-def _expand(methods: Mapping[str, Any], batch_size: int) -> Iterator[_Entry]:
-    for name, given in methods.items():
-        if isinstance(given, Sweep):
-            yield from _swept(name, given, batch_size)
-        else:
-            yield _entry(name, given, batch_size)
-
-
-def _entry(name: str, given: Any, batch_size: int) -> _Entry:
-    if isinstance(given, str):
-        return _Entry(name, given, batch_size)
-    method = as_method(given)
-    if method.batch_size is not None:
-        batch_size = check_count(f"The batch_size of {name}", method.batch_size)
-    return _Entry(name, method, batch_size)
-
-
-def _swept(name: str, sweep: Sweep, batch_size: int) -> Iterator[_Entry]:
-    labels = [",".join(f"{k}={v:g}" for k, v in each.items()) for each in sweep.settings]
-    if len(set(labels)) < len(labels):
-        labels = [",".join(f"{k}={v!r}" for k, v in each.items()) for each in sweep.settings]
-    sets_batch = "batch_size" in sweep.settings[0] and not _takes_batch_size(sweep.factory)
-    for label, each in zip(labels, sweep.settings, strict=True):
-        settings = {k: v for k, v in each.items() if not (sets_batch and k == "batch_size")}
-        made = as_method(sweep.factory(**settings)) if callable(sweep.factory) else sweep.factory
-        entry = _entry(f"{name}[{label}]", made, batch_size)._replace(hyperparameters=each)
-        if sets_batch or ("batch_size" in each and made.batch_size is None):
-            entry = entry._replace(batch_size=check_count("batch_size", each["batch_size"]))
-        yield entry._replace(build=sweep.factory, settings=settings) if settings else entry
-
-
-def _takes_batch_size(factory: Any) -> bool:
-    if not callable(factory):
-        return False
-    parameters = inspect.signature(factory).parameters
-    return "batch_size" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
 
 
 def _resolve_claim(
@@ -289,7 +206,7 @@ def _resolve_claim(
     """S, the rate, and whether the shape of S is known."""
     if limit is None and rate is None:
         return None, None, False
-    reference = _require(reference, "No claim can be judged", "Omit limit and rate")
+    reference = require_optimum(reference, "No claim can be judged", "Omit limit and rate")
     claim: Any = limit(reference.problem) if callable(limit) else limit
     if isinstance(claim, theory.SgdLimit):
         if rate is not None and not math.isclose(rate, claim.rate):
@@ -345,18 +262,9 @@ def _with_common_records(plans: Sequence[Plan]) -> list[Plan]:
 
 def _batch_records(problem: Problem, horizon: int, batch_size: int) -> tuple[int, ...]:
     """Too few examples have no optimum, and off least squares each record costs several passes."""
-    steps = _log_spaced(horizon, _GRID if problem.structure.quadratic else (1,))
+    steps = _log_spaced(horizon, _GRID if problem.model.quadratic else (1,))
     return tuple(t for t in steps if t * batch_size >= 10 * problem.size or t >= horizon // 4)
 
 
 def _exact_batch(problem: Problem, steps: np.ndarray, batch_size: int) -> theory.Curve | None:
-    h, t = problem.hessian, steps * batch_size
-    if problem.structure.inputs == "constant" or problem.structure.correlation is not None:
-        rho = problem.structure.correlation or 0.0
-        share = theory.correlation_inflation(rho, t) / theory.correlation_inflation(rho)
-        variance = np.trace(problem.efficient_covariance) * share / t
-        risk = theory.excess_risk(h, problem.efficient_covariance) * share / t
-        return theory.Curve(variance, np.zeros(len(t)), variance, risk)
-    if problem.structure.noise_std is not None:
-        return theory.batch_curve(h, noise_std=problem.structure.noise_std, steps=t)
-    return None
+    return problem.model.batch_curve(steps * batch_size)

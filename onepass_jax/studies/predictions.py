@@ -7,9 +7,8 @@ import numpy as np
 
 from onepass_jax.core.errors import InputError
 from onepass_jax.core.formatting import power_law
-from onepass_jax.forecasts.forecast import Outlook, outlook, typical_work
-from onepass_jax.forecasts.remembered import setup_of, setup_of_factory
-from onepass_jax.problems import Problem
+from onepass_jax.forecasts.dynamics import MethodTracer
+from onepass_jax.forecasts.extrapolation import Extrapolation, extrapolate
 from onepass_jax.studies.plan import Plan
 from onepass_jax.studies.verdict import TOLERANCE, Prospect
 
@@ -25,35 +24,32 @@ _LIKELY_TO_PASS, _LIKELY_TO_PASS_EARLY = 0.04, 0.10
 
 
 class Prediction(NamedTuple):
-    outlook: Outlook | None = None
+    extrapolation: Extrapolation | None = None
     why_not: str = ""
 
 
-def predict(plan: Plan, problem: Problem, runs: int, wanted: bool | None) -> Prediction:
+def predict(plan: Plan, tracer: MethodTracer, runs: int, wanted: bool | None) -> Prediction:
     """`wanted` is the `forecast` argument of `study`."""
     if wanted is False or plan.method is None:
         return Prediction()
     batch_size = plan.batch_size
-    of_runs = 2.5 * runs * plan.record_steps[-1] * batch_size * (20 + 8 * problem.size)
+    of_runs = 2.5 * runs * plan.record_steps[-1] * batch_size * (20 + 8 * tracer.problem.size)
     least = _ALWAYS_CHEAP if plan.rate is None else _WORTH_IT_FOR_A_CLAIM
     allowed = max(least, _TIMES_THE_RUNS * of_runs)
     try:
-        if plan.settings and plan.build is not None:
-            setup = setup_of_factory(problem, plan.build, plan.settings, batch_size)
-        else:
-            setup = setup_of(problem, plan.method, batch_size)
+        dynamics = tracer.dynamics(plan.method, plan.batch_size, plan.build, plan.settings)
         if wanted:
-            return Prediction(outlook(setup, plan.record_steps))
-        if typical_work(setup) > allowed:
+            return Prediction(extrapolate(dynamics, plan.record_steps))
+        if dynamics.typical_work > allowed:
             return Prediction(why_not="It would take longer than the runs. Pass forecast=True.")
-        return Prediction(outlook(setup, plan.record_steps, allowed))
+        return Prediction(extrapolate(dynamics, plan.record_steps, allowed))
     except InputError as error:
         return Prediction(why_not=str(error).removesuffix(" Measure it with op.study."))
     except Exception as error:  # the runs are done, and must not be lost to an extra
         return Prediction(why_not=f"Its code could not be analysed: {error!r}")
 
 
-def prospect(found: Outlook, rate: float, limit: float, slack: float) -> Prospect:
+def prospect(found: Extrapolation, rate: float, limit: float, slack: float) -> Prospect:
     """Of the claim that E|u|² tends to limit·t^−rate. `slack` is how unsure H and G leave it."""
     forecast = found.forecast
     if not forecast.stable:

@@ -10,8 +10,9 @@ import jax
 
 from onepass_jax.core.errors import OnePassWarning
 from onepass_jax.inference.plug_in import Sandwich
+from onepass_jax.methods.standard import without_newton
 from onepass_jax.problems import Problem
-from onepass_jax.problems.population import Truth
+from onepass_jax.problems.truth import Truth
 from onepass_jax.studies.engine.checkpoints import Checkpoint
 from onepass_jax.studies.engine.draws import RUNS_PER_BLOCK, Draws
 from onepass_jax.studies.engine.fingerprints import Fingerprint
@@ -24,7 +25,6 @@ from onepass_jax.studies.engine.scheduler import Engine
 from onepass_jax.studies.engine.stepping import Build
 from onepass_jax.studies.fused.lane import fuse
 from onepass_jax.studies.plan import Plan
-from onepass_jax.studies.standard import without_newton
 from onepass_jax.transforms.preconditioners import HessianState
 from onepass_jax.transforms.states import find_states
 

@@ -5,7 +5,7 @@ import math
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import numpy as np
@@ -20,8 +20,13 @@ from onepass_jax.core.errors import (
 )
 from onepass_jax.core.files import PathLike
 from onepass_jax.core.memory import require_memory
+from onepass_jax.forecasts.dynamics import MethodTracer
+from onepass_jax.methods.entries import Methods
+from onepass_jax.methods.reference import Reference, diagonal_of, trace
+from onepass_jax.methods.run_counts import gaussian_spread, runs_needed
 from onepass_jax.problems import Problem
-from onepass_jax.problems.population import unflatten
+from onepass_jax.problems.parameters import unflatten
+from onepass_jax.problems.problem import require_problem
 from onepass_jax.studies.engine.checkpoints import exclusive_use
 from onepass_jax.studies.engine.draws import RUNS_PER_BLOCK, check_batch_fits, study_key
 from onepass_jax.studies.engine.measuring.metrics import MetricFunction, gauges
@@ -29,13 +34,11 @@ from onepass_jax.studies.engine.measuring.recording import Recording
 from onepass_jax.studies.engine.scheduler import covariances_fit
 from onepass_jax.studies.plan import Horizon, Plan, left_out, make_plans
 from onepass_jax.studies.predictions import predict
-from onepass_jax.studies.reference import Reference, diagonal_of, trace
 from onepass_jax.studies.results.judging import ROUNDING_REMEDY, judged, judged_without_optimum
 from onepass_jax.studies.results.provenance import provenance
 from onepass_jax.studies.results.records import MethodResult, as_asked, method_result
 from onepass_jax.studies.results.result import StudyResult
 from onepass_jax.studies.running import Job, identity, pinned
-from onepass_jax.studies.verdict import gaussian_spread, runs_needed
 from onepass_jax.transforms.arguments import check_range
 
 # An estimated w* gets this many examples for each of a run's, so its error adds 0.2% on average.
@@ -44,7 +47,7 @@ _OPTIMUM_SAMPLES_PER_EXAMPLE = 500
 
 def study(
     problem: Problem,
-    methods: Mapping[str, Any] | Sequence[str] | None = None,
+    methods: Methods = None,
     *,
     key: jax.Array,
     runs: int | None = None,
@@ -109,11 +112,7 @@ def study(
     References:
         The rule for a verdict is the project's own.
     """
-    if not isinstance(problem, Problem):
-        raise InputError(
-            f"study needs a Problem, but got {type(problem).__name__}. "
-            "For arrays, use op.problems.from_data((X, y))."
-        )
+    problem = require_problem(problem, "study")
     batch_size = check_count("batch_size", batch_size)
     runs = None if runs is None else check_count("runs", runs)
     horizon = Horizon.of(steps, examples, record)
@@ -151,8 +150,9 @@ def study(
         outcomes = job.run(list(distinct.values()), batch_size, folder, checkpoint_seconds)
 
     claims_last = {identity(plan): plan for plan in sorted(plans, key=lambda p: p.rate is not None)}
+    tracer = MethodTracer(problem)
     predictions = {
-        which: predict(plan, problem, runs, reference is not None and forecast)
+        which: predict(plan, tracer, runs, reference is not None and forecast)
         for which, plan in claims_last.items()
     }
     results = {}

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from onepass_jax.studies.reference import trace
+from onepass_jax.methods.run_counts import runs_needed
 
 Outcome = Literal["pass", "fail", "not-yet"]
 
@@ -13,7 +13,6 @@ Z_99 = 2.58
 TOLERANCE = 0.10
 _EARLY_TOLERANCE = 0.15
 _HEAVY_TAILS = 1.5
-_RUNS_PER_TAU_SQUARED = 4000
 _CURVE_STDERRS = 5  # some forty records are looked at, and a mean of squares is skewed
 _FEWEST_RUNS = 30  # with fewer, a standard error is itself too unsure to hold against a curve
 _FLAT = 0.15  # of its gap, that a ratio which is off may move while t grows 16-fold
@@ -48,15 +47,6 @@ class Evidence(NamedTuple):
     transient: bool = False  # T is too early for theory, or the start is not yet forgotten
     drift: float = 0.0  # the most that the mean ratio differs from `mean`, from T/16 on
     prospect: Prospect | None = None
-
-
-def gaussian_spread(limit: np.ndarray) -> float:
-    """τ: the sd of |u|² over its mean, for Gaussian errors of covariance S, or of its diagonal."""
-    return math.sqrt(2 * np.sum(limit**2)) / trace(limit)
-
-
-def runs_needed(tau: float) -> int:
-    return math.ceil(_RUNS_PER_TAU_SQUARED * tau**2 - 1e-6)
 
 
 def judge(evidence: Evidence) -> Verdict:

@@ -3,7 +3,7 @@
 Tracing it under `jax.enable_x64` will not do. JAX (0.10.2) remembers the dtype that it gave each
 NumPy array in a closure, so a function traced in both modes fails with mismatched dtypes. Here it
 is traced in the caller's mode, and its operations are replayed in float64. Its own constants keep
-the precision of that mode, as do its loops and callbacks.
+the precision of that mode, as do its callbacks and its implicit solves.
 """
 
 import contextlib
@@ -70,18 +70,32 @@ def _compiled(function: Any, structure: Any, specs: Any) -> Any:
     return jax.jit(run)
 
 
-def apply_in_float64(equation: Any, operands: list[Any]) -> list[Any]:
-    has_body = any(core.jaxprs_in_params(equation.params))
-    changed = {}
-    if equation.primitive.name in ("pure_callback", "io_callback"):
+def apply_in_float64(
+    equation: Any, operands: list[Any], inside: Callable[..., list[Any]] | None = None
+) -> list[Any]:
+    """One operation of a trace, on float64 operands. `inside` replays those in a loop's body."""
+    name, changed = equation.primitive.name, {}
+    if name in ("scan", "while", "cond"):
+        bodies = {
+            key: jax.tree.map(functools.partial(_widened_body, inside or apply_in_float64), value)
+            for key, value in equation.params.items()
+            if key == "branches" or hasattr(value, "eqns")
+        }
+        return bind(equation, *operands, **bodies)
+    if name in ("pure_callback", "io_callback"):
         changed["callback"] = functools.partial(_call_as_declared, equation)
-    is_fixed = equation.primitive.name in ("bitcast_convert_type", "custom_linear_solve")
-    if has_body or changed or is_fixed:
+    is_fixed = name in ("bitcast_convert_type", "custom_linear_solve", "call_hi_primitive")
+    if changed or is_fixed or any(core.jaxprs_in_params(equation.params)):
         pairs = zip(operands, equation.invars, strict=True)
         narrow = (x if _is_key(x) else x.astype(v.aval.dtype) for x, v in pairs)
         return [widened(output, output.dtype) for output in bind(equation, *narrow, **changed)]
     dtypes = {name: x for name, x in equation.params.items() if isinstance(x, np.dtype)}
     return bind(equation, *operands, **{name: wide_dtype(dtype) for name, dtype in dtypes.items()})
+
+
+def _widened_body(apply: Callable[..., list[Any]], body: Any) -> Any:
+    inputs = [jax.ShapeDtypeStruct(aval.shape, wide_dtype(aval.dtype)) for aval in body.in_avals]
+    return jax.make_jaxpr(lambda *xs: replay(body, xs, constant=widened, apply=apply))(*inputs)
 
 
 def _call_as_declared(equation: Any, *arrays: Any) -> list[np.ndarray]:

@@ -79,4 +79,6 @@ def problem_named(name):
 
 
 def forecast(problem, method, batch_size):
-    return op.forecast(problem_named(problem), METHODS[method](), steps=STEPS, batch_size=batch_size)
+    return op.forecast(
+        problem_named(problem), METHODS[method](), steps=STEPS, batch_size=batch_size
+    )

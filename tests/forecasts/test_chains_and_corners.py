@@ -9,9 +9,9 @@ import optax
 import pytest
 
 import onepass_jax as op
-from onepass_jax.forecasts.forecast import errors_of
-from onepass_jax.forecasts.remembered import setup_of
-from onepass_jax.studies.standard import standard_methods
+from onepass_jax.forecasts.extrapolation import errors_of
+from onepass_jax.methods.standard import standard_methods
+from tests.forecasts.helpers import dynamics_of
 
 P, REWARDS = np.array([[0.9, 0.1], [0.3, 0.7]]), np.array([[1.0, -2.0], [0.0, 3.0]])
 FEATURES = np.array([[1.0, 0.0], [0.5, 1.0]])
@@ -88,7 +88,7 @@ def test_a_loss_behind_stop_gradient_gets_the_forecast_of_td():
 @slow
 def test_the_rounding_of_an_average_is_no_jump():
     problem = op.problems.logistic_regression(np.geomspace(1, 0.1, 10))
-    setup = setup_of(problem, standard_methods(problem, 1).asgd.method, 1)
+    setup = dynamics_of(problem, standard_methods(problem, 1).asgd.method, 1)
     assert errors_of(setup, [1]).squared_error == pytest.approx(10, rel=0.1)  # |w₀ − w*|²
 
 

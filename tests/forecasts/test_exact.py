@@ -1,5 +1,6 @@
 """Linear optimisers on least squares, against closed forms, brute force and `sgd_curve`."""
 
+import functools
 import io
 import itertools
 import tracemalloc
@@ -9,15 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import scipy.optimize
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import onepass_jax as op
-from onepass_jax.forecasts.forecast import errors_of
-from onepass_jax.forecasts.leaping import Leaper
-from onepass_jax.forecasts.moments import Effect, Moments, Slope
-from onepass_jax.forecasts.remembered import setup_of
+from onepass_jax.forecasts.extrapolation import errors_of
+from onepass_jax.forecasts.leaps.on_host import Leaper
+from onepass_jax.forecasts.moments import Effect, Slope, StateMoments
 from tests.designs import A_HET, SMALL, A, schedule_x
+from tests.forecasts.helpers import dynamics_of
 
 slow = pytest.mark.slow
 STEPS = np.unique(np.geomspace(1, 100_000, 30).astype(int))
@@ -63,8 +65,61 @@ def test_no_leap_passes_over_a_pulse_that_recurs(period, steps):
 
     matrices = SMALL.hessian, SMALL.gradient_covariance, -np.ones(2)
     curve = op.theory.sgd_curve(*matrices, learning_rate=gain, steps=[steps])
-    found = errors_of(setup_of(SMALL, optax.sgd(gain), 1), [steps])
+    found = errors_of(dynamics_of(SMALL, optax.sgd(gain), 1), [steps])
     np.testing.assert_allclose(found.squared_error, curve.squared_error, rtol=1e-3)
+
+
+LATE = 10**6
+PULSES = {
+    "comparisons": lambda t: (t >= LATE - 60) & (t < LATE - 10),
+    "distance": lambda t: jnp.abs(t - (LATE - 35)) < 25,
+    "one step": lambda t: t == LATE - 3,
+    "remainder": lambda t: t % (LATE - 60) < 50,
+    "bump": lambda t: jnp.exp(-(((t - (LATE - 35)) / 10) ** 2)),
+    "knots": lambda t: jnp.interp(t, LATE - jnp.array([60, 35, 10]), jnp.array([0.0, 1.0, 0.0])),
+}
+
+
+def mean_by_single_steps(gains):
+    """E(w − 1)² on the mean of N(1, 1), from w = 0."""
+    error = 1.0
+    for gain in gains.tolist():
+        error = (1 - gain) ** 2 * error + gain**2
+    return error
+
+
+@pytest.mark.parametrize(
+    "name", ["comparisons", *(pytest.param(name, marks=slow) for name in list(PULSES)[1:])]
+)
+def test_no_leap_passes_over_a_lone_late_pulse(name):
+    def gain(count):
+        return 0.002 + 0.7 * PULSES[name](count)
+
+    expected = mean_by_single_steps(np.asarray(gain(jnp.arange(LATE)), float))
+    found = errors_of(dynamics_of(op.problems.gaussian_mean(), optax.sgd(gain)), [LATE])
+    assert expected > 100 * 0.002 / 2
+    assert found.squared_error[0] == pytest.approx(expected, rel=1e-3)
+
+
+@slow
+def test_a_pulse_on_a_counter_that_is_a_float_is_seen():
+    def update(gradient, time, params=None):
+        return -(0.002 + 0.7 * PULSES["comparisons"](time)) * gradient, time + 1
+
+    tx = optax.GradientTransformation(lambda _: jnp.zeros(()), update)
+    expected = mean_by_single_steps(0.002 + 0.7 * PULSES["comparisons"](np.arange(LATE)))
+    found = op.forecast(op.problems.gaussian_mean(), tx, steps=[LATE])
+    assert found.squared_error[0] == pytest.approx(expected, rel=1e-3)
+
+
+@slow
+def test_a_counter_that_restarts_late_is_not_leapt_over():
+    def update(gradient, count, params=None):
+        return -gradient / (count + 1), jnp.where(count == 300_000, 0, count + 1)
+
+    tx = optax.GradientTransformation(lambda _: jnp.zeros((), int), update)
+    with pytest.raises(op.InputError, match="leave their cycle at step 300,000"):
+        op.forecast(op.problems.gaussian_mean(), tx, steps=400_000)
 
 
 def two_point_extrapolation():
@@ -125,9 +180,9 @@ def test_a_named_loss_and_your_own_give_one_forecast(columns):
     )
     tx = optax.sgd(0.1 / columns, momentum=0.5)
     # Without the look ahead, which takes long where the rows are only sampled.
-    setups = [setup_of(problem, tx, 1) for problem in (named, own)]
-    exact, other = (errors_of(setup, [3, 30, 100]) for setup in setups)
-    assert [setup.forecaster.exact for setup in setups] == [True, columns == 3]
+    each = [dynamics_of(problem, tx, 1) for problem in (named, own)]
+    exact, other = (errors_of(dynamics, [3, 30, 100]) for dynamics in each)
+    assert [dynamics.recursion.exact for dynamics in each] == [True, columns == 3]
     np.testing.assert_allclose(
         other.squared_error, exact.squared_error, 1e-4 if columns == 3 else 0.05
     )
@@ -187,10 +242,10 @@ def test_leaps_reach_what_single_steps_do(gain, power, feedback, steps):
     def effect(now, time):
         eta = gain * (1 + time / 10) ** -power
         noise = eta**2 + feedback * eta * now.covariance
-        change = Moments(-eta * now.mean, eta * (eta - 2) * now.covariance + noise, now.reals)
+        change = StateMoments(-eta * now.mean, eta * (eta - 2) * now.covariance + noise, now.reals)
         return Effect(change, Slope(np.array([[1 - eta]]), np.zeros((0, 0))))
 
-    now = first = Moments(np.ones(1), np.zeros((1, 1)), np.zeros(0))
+    now = first = StateMoments(np.ones(1), np.zeros((1, 1)), np.zeros(0))
     for time in range(steps):
         now = now.plus(effect(now, time).change)
     leaper = Leaper(effect, lambda *_: True, first, np.zeros(1), tolerance=7e-4)
@@ -214,8 +269,8 @@ def test_a_vector_spectrum_needs_no_matrix():
 
 
 def test_it_prints_plots_and_keeps_the_order_of_the_steps():
-    problem = op.problems.gaussian_mean(3.0, noise_std=2.0)
-    problem.name = "<b>$\\bad{"
+    rows = np.ones((2, 1)), np.array([1.0, 5.0])  # their variance is 4
+    problem = op.problems.from_data(rows, fit_intercept=False, name="<b>$\\bad{")
     tx = op.sgd(op.gains.inverse_time())
     found = op.forecast(problem, op.Method(tx), steps=[2**31 - 1, 10, 1e4], batch_size=2)
     np.testing.assert_allclose(found.squared_error, 4 / found.t, rtol=1e-3)  # the sample mean
@@ -233,6 +288,12 @@ def test_it_prints_plots_and_keeps_the_order_of_the_steps():
         ({"steps": 0}, "whole number"),
         ({"steps": []}, "empty"),
         ({"steps": 2**31}, "at most"),
+        ({"steps": range(1, 10**9)}, "at most"),
+        ({"steps": None}, "steps or examples"),
+        ({"examples": 10}, "not both"),
+        ({"steps": None, "examples": 3, "batch_size": 4}, "less than one batch"),
+        ({"method": "adam"}, "Unknown method"),
+        ({"method": "batch"}, "batch optimum"),
         ({"batch_size": 0.5}, "batch_size"),
         ({"method": optax.adam}, "call it first"),
         ({"method": op.Method(optax.sgd(0.1), warm_start=10)}, "warm start"),
@@ -256,3 +317,32 @@ def test_the_edge_of_stability_is_where_theory_has_it():
     warming = op.forecast(problem, optax.sgd(optax.linear_schedule(0, 1.0, 1000)), steps=100)
     assert not warming.stable
     assert "unstable" in repr(warming)
+
+
+@pytest.mark.parametrize("share", [1.001, pytest.param(0.999, marks=slow)])
+@pytest.mark.parametrize("eigenvectors", [None, pytest.param("random", marks=slow)])
+def test_a_gain_just_beyond_the_edge_is_not_called_stable(share, eigenvectors):
+    h = np.array([1.0, 0.5, 0.1])  # at the edge, Σ ηh/(2 − 2ηh) = 1
+    edge = scipy.optimize.brentq(lambda eta: np.sum(eta * h / (2 - 2 * eta * h)) - 1, 0, 0.99)
+    problem = op.problems.gaussian_regression(h, eigenvectors=eigenvectors)
+    assert op.forecast(problem, optax.sgd(share * edge), steps=[2]).stable == (share < 1)
+
+
+def _looped(kind, w, x):
+    def add(total, pair):
+        return total + (pair[0] - pair[1]) ** 2 / 2, None
+
+    if kind == "scan":
+        return jax.lax.scan(add, 0.0, (w, x))[0]
+    if kind == "fori_loop":
+        return jax.lax.fori_loop(0, 2, lambda i, total: add(total, (w[i], x[i]))[0], 0.0)
+    return jax.checkpoint(lambda w: jnp.sum((w - x) ** 2) / 2)(w)
+
+
+@slow
+@pytest.mark.parametrize("kind", ["scan", "fori_loop", "checkpoint"])
+def test_a_loss_may_hold_loops(kind):
+    rows = np.random.default_rng(0).normal(size=(500, 2))
+    problem = op.problems.from_data(rows, loss=functools.partial(_looped, kind), init=np.zeros(2))
+    found = op.forecast(problem, optax.sgd(0.1), steps=[1000])
+    assert found.squared_error[0] == pytest.approx(rows.var(0).sum() * 0.1 / 1.9, rel=0.01)

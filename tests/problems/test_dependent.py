@@ -11,7 +11,7 @@ import scipy.stats
 
 import onepass_jax as op
 from onepass_jax import problems, theory
-from onepass_jax.problems.dependent import sequences
+from onepass_jax.problems.sources import sequences
 
 MEAN = {"loss": lambda w, x: (w - x) ** 2 / 2, "init": 0.0}
 take = jax.jit(sequences.take, static_argnums=2)
@@ -25,9 +25,9 @@ def autoregression(rho, start=jax.random.normal, **more):
 
 
 def stream(problem, runs, *counts):
-    state, parts = sequences.begin(problem.sequence, jax.random.key(0), jnp.arange(runs)), []
+    state, parts = sequences.begin(problem.source.sequence, jax.random.key(0), jnp.arange(runs)), []
     for count in counts:
-        examples, state = take(problem.sequence, state, count)
+        examples, state = take(problem.source.sequence, state, count)
         parts.append(np.asarray(examples))
     return np.concatenate(parts, axis=-2)
 

@@ -156,6 +156,5 @@ def test_bad_input_is_named(call, message):
 
 
 def test_a_sampler_that_ignores_its_key_is_warned_of():
-    rng = np.random.default_rng(0)
     with pytest.warns(op.OnePassWarning, match="ignores its key"):
-        op.Problem(loss=lambda w, x: (w - x) ** 2, sample=lambda key: rng.normal(), init=0.0)
+        op.Problem(loss=lambda w, x: (w - x) ** 2, sample=lambda key: 0.5, init=0.0)

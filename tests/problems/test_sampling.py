@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import scipy.stats
 
-from onepass_jax.problems.sampling import normal, sample_each, threefry
+from onepass_jax.problems.sources.sampling import normal, sample_each, threefry
 
 SIZE = 2_000_000
 draw = jax.jit(normal, static_argnums=1)

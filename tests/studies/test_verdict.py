@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from onepass_jax.studies.verdict import Evidence, gaussian_spread, judge, runs_needed
+from onepass_jax.methods.run_counts import gaussian_spread, runs_needed
+from onepass_jax.studies.verdict import Evidence, judge
 from tests.designs import SPECTRUM
 
 GOOD = Evidence(runs=8000, diverged=0, mean=1.0, early_mean=1.0, sd=2**0.5, tau=2**0.5)

@@ -17,8 +17,8 @@ from onepass_jax.core.arrays import PyTree
 from onepass_jax.core.compiling import jitted
 from onepass_jax.core.errors import InputError
 from onepass_jax.problems import Problem
-from onepass_jax.problems.optimum import Cost, minimise
-from onepass_jax.problems.population import flatten
+from onepass_jax.problems.parameters import flatten
+from onepass_jax.problems.truth.optimum import Cost, minimise
 from onepass_jax.studies.engine import one_run
 from onepass_jax.studies.engine.draws import Draws
 from onepass_jax.studies.engine.pinning import PinnedBuild, pin_method
@@ -31,7 +31,7 @@ _STEPS_AT_ONCE = 1024
 Visit = Callable[[np.ndarray, float, int], None]  # the parameters, their cost, the gradients so far
 
 
-class Sample(NamedTuple):
+class TrainingSet(NamedTuple):
     """Examples on a leading axis. Their mean loss is a float64 function of the flat parameters."""
 
     problem: Problem
@@ -39,12 +39,14 @@ class Sample(NamedTuple):
     size: int
 
     @classmethod
-    def draw(cls, problem: Problem, key: jax.Array, size: int) -> "Sample":
+    def draw(cls, problem: Problem, key: jax.Array, size: int) -> "TrainingSet":
         rows = jitted(_draw, "size")(problem.sample_block, key, size)
         return cls(problem, jax.tree.map(np.asarray, rows), size)
 
-    def first(self, size: int) -> "Sample":
-        return Sample(self.problem, jax.tree.map(lambda leaf: leaf[:size], self.rows), int(size))
+    def first(self, size: int) -> "TrainingSet":
+        return TrainingSet(
+            self.problem, jax.tree.map(lambda leaf: leaf[:size], self.rows), int(size)
+        )
 
     def value_and_grad(self, flat: np.ndarray) -> tuple[float, np.ndarray]:
         both = call_in_float64(_value_and_grad, flat, *self._arguments())
@@ -87,7 +89,7 @@ def pinned_solver(
 
 
 def stops(
-    solver: str | PinnedBuild, train: Sample, costs: np.ndarray, passes: int, key: jax.Array
+    solver: str | PinnedBuild, train: TrainingSet, costs: np.ndarray, passes: int, key: jax.Array
 ) -> list[Stop]:
     """The first iterate at or under each cost; or the last of all, with infinite `gradients`."""
     start = flatten(train.problem.init)
@@ -110,7 +112,7 @@ def stops(
 
 
 def _run_batch_solver(
-    name: str, train: Sample, start: np.ndarray, passes: int, visit: Visit
+    name: str, train: TrainingSet, start: np.ndarray, passes: int, visit: Visit
 ) -> None:
     def report(params: np.ndarray, iteration: batch.Iteration) -> None:
         # The latest gradient has not been used yet.
@@ -122,7 +124,7 @@ def _run_batch_solver(
     solve(train.value_and_grad, start, max_iterations=passes, tolerance=0, callback=report)
 
 
-def _run_transform(build: PinnedBuild, train: Sample, key: jax.Array, visit: Visit) -> None:
+def _run_transform(build: PinnedBuild, train: TrainingSet, key: jax.Array, visit: Visit) -> None:
     params, rows = jax.tree.map(jnp.asarray, (train.problem.init, train.rows))
     carry, done = read_out.start(build().transform, params), 0
     while True:

@@ -13,8 +13,14 @@ from onepass_jax.core.compiling import forget_unused
 from onepass_jax.core.errors import InputError, OnePassWarning, check_choice, check_count
 from onepass_jax.core.progress import progress_bar
 from onepass_jax.problems import Problem
-from onepass_jax.problems.population import flatten, unflatten
-from onepass_jax.studies.decomposition.early_stopping import SOLVERS, Sample, pinned_solver, stops
+from onepass_jax.problems.parameters import flatten, unflatten
+from onepass_jax.problems.problem import require_problem
+from onepass_jax.studies.decomposition.early_stopping import (
+    SOLVERS,
+    TrainingSet,
+    pinned_solver,
+    stops,
+)
 
 
 class Decomposition(NamedTuple):
@@ -104,11 +110,7 @@ def decompose_error(
     References:
         [Bottou and Bousquet (2008)](https://leon.bottou.org/papers/bottou-bousquet-2008).
     """
-    if not isinstance(problem, Problem):
-        raise InputError(
-            f"decompose_error needs a Problem, but got {type(problem).__name__}. "
-            "For arrays, use op.problems.from_data((X, y))."
-        )
+    problem = require_problem(problem, "decompose_error")
     _require_independent_smooth_losses(problem)
     if not (hasattr(solver, "init") and hasattr(solver, "update")):
         check_choice("solver", solver, SOLVERS)
@@ -126,7 +128,7 @@ def decompose_error(
     with progress_bar(runs, description="decomposition", unit=" runs") as bar:
         for run in range(runs):
             train_key, test_key, order_key = jax.random.split(jax.random.fold_in(key, run), 3)
-            drawn = Sample.draw(problem, train_key, int(sizes.max()))
+            drawn = TrainingSet.draw(problem, train_key, int(sizes.max()))
             measure = _risk(problem, risk, test_key, test_examples)
             best[run] = measure(flatten(problem.optimum))
             for i, n in enumerate(sizes):
@@ -151,7 +153,7 @@ def decompose_error(
 
 
 def _require_independent_smooth_losses(problem: Problem) -> None:
-    if problem.sequence is not None:
+    if problem.source.sequence is not None:
         raise InputError(
             "decompose_error draws training sets of independent examples, and this problem's "
             'follow a chain or a shuffle. Use sample=, or sampling="replacement".'
@@ -179,7 +181,7 @@ def _risk(
                 return float(risk(unflatten(flat, problem.init)))
 
         return given
-    test, optimum = Sample.draw(problem, key, count), flatten(problem.optimum)
+    test, optimum = TrainingSet.draw(problem, key, count), flatten(problem.optimum)
     # The true slope at w* is 0. That of the test set is noise, and would drown small errors.
     slope = test.value_and_grad(optimum)[1]
     return lambda flat: test.value(flat) - slope @ (flat - optimum)

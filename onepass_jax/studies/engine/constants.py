@@ -103,7 +103,7 @@ def constants_of(function: Callable[..., PyTree], *arguments: PyTree) -> list[Ar
     return _abstract_split(jaxpr, [None] * len(jaxpr.in_avals)).constants
 
 
-class TracedStep:
+class SplitStep:
     """One step of a run, split into its constants and its schedules.
 
     Attributes:
@@ -150,7 +150,7 @@ class TracedStep:
 class Schedules:
     """The values of a step's schedules from the first step on, computed as far as is asked."""
 
-    def __init__(self, step: TracedStep, state: Sequence[Array]) -> None:
+    def __init__(self, step: SplitStep, state: Sequence[Array]) -> None:
         self._step, self._lock = step, threading.Lock()
         pairs = zip(state, step.is_counter, strict=True)
         self._counters = [[np.asarray(x) if is_counter else None for x, is_counter in pairs]]

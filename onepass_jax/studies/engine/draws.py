@@ -26,8 +26,8 @@ from onepass_jax.core.errors import InputError
 from onepass_jax.core.memory import require_memory
 from onepass_jax.core.replay import bind, replay
 from onepass_jax.problems import Problem
-from onepass_jax.problems.dependent import sequences
-from onepass_jax.problems.dependent.sequences import ExampleSequence
+from onepass_jax.problems.sources import sequences
+from onepass_jax.problems.sources.sequences import ExampleSequence
 
 # These three fix which examples a key gives. Changing one changes every study's draws.
 RUNS_PER_BLOCK = 128
@@ -69,7 +69,7 @@ class Draws(NamedTuple):
         examples = min(_EXAMPLES_PER_BLOCK, _NUMBERS_PER_RUN // problem.example_size)
         block_steps = max(1, examples // batch_size)
         draws = cls(problem.sample_block, study_key(key), block_steps, batch_size, np.arange(1))
-        return draws._replace(sequence=problem.sequence)
+        return draws._replace(sequence=problem.source.sequence)
 
     def narrowed(self, runs: int) -> "Draws":
         """Of only the first runs of the first block, which see the examples that they would."""

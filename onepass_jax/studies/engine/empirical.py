@@ -16,7 +16,7 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from onepass_jax.core.compiling import jitted
-from onepass_jax.problems.population import Truth
+from onepass_jax.problems.truth import Truth
 from onepass_jax.studies.engine.draws import Draws
 from onepass_jax.studies.engine.one_run import Objective
 

@@ -20,14 +20,14 @@ import xxhash
 import onepass_jax
 from onepass_jax.core.arrays import PyTree
 from onepass_jax.core.runs_last import is_value
+from onepass_jax.methods.method import as_method
 from onepass_jax.problems import Problem
-from onepass_jax.problems.dependent import sequences
-from onepass_jax.problems.population import flatten
+from onepass_jax.problems.parameters import flatten
+from onepass_jax.problems.sources import sequences
 from onepass_jax.studies.engine import one_run
-from onepass_jax.studies.engine.constants import Array, Schedules, TracedStep, constants_of, weights
+from onepass_jax.studies.engine.constants import Array, Schedules, SplitStep, constants_of, weights
 from onepass_jax.studies.engine.lanes import PROBED_COUNTS, PROBED_STEPS, Lane, Tile, TransformLane
 from onepass_jax.studies.engine.measuring.recording import Recording
-from onepass_jax.studies.method import as_method
 
 T = TypeVar("T")
 
@@ -180,11 +180,11 @@ def _settings(
         "problem": flatten([problem.init, *_landmarks(problem)]),
         "sampler": flatten(examples),
     }
-    if problem.sequence is not None:
+    if problem.source.sequence is not None:
         later = jax.tree.map(lambda leaf: leaf[:4, ..., :2], tile.draws.first_examples(4))
         state = jax.tree.leaves(tile.draws.state_shapes())
         settings["transition"] = flatten(later)
-        settings["sampling"] = [problem.structure.reshuffled, *(leaf.size for leaf in state)]
+        settings["sampling"] = [problem.source.reshuffled, *(leaf.size for leaf in state)]
     for name, lane in lanes.items():
         sizes = [leaf.size for leaf in jax.tree.leaves(lane.shapes(tile))]
         settings[f"kind of method {name!r}"] = [lane.first_step, *sizes]
@@ -200,16 +200,16 @@ def _landmarks(problem: Problem) -> list[Any]:
     """w* and the diagonal of H, where the problem has them."""
     if not problem.optimum_known:
         return []
-    diagonals = problem.structure.diagonals
+    diagonals = problem.model.diagonals
     return [problem.optimum, np.diag(problem.hessian) if diagonals is None else diagonals[0]]
 
 
 def _constants_of_problem(problem: Problem, tile: Tile) -> dict[str, Constants]:
     def draw(key: jax.Array) -> PyTree:
-        if problem.sequence is None:
+        if problem.source.sequence is None:
             return problem.sample_block(key, (2,))
-        state = sequences.begin(problem.sequence, key, jnp.arange(2))
-        return sequences.take(problem.sequence, state, 2)
+        state = sequences.begin(problem.source.sequence, key, jnp.arange(2))
+        return sequences.take(problem.source.sequence, state, 2)
 
     batch = tile.draws.batch_shapes()
     example = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), batch)
@@ -223,7 +223,7 @@ def _constants_of_problem(problem: Problem, tile: Tile) -> dict[str, Constants]:
 def _traced_methods(
     lanes: Mapping[str, Lane], tile: Tile
 ) -> Iterator[tuple[str, Constants, Schedules]]:
-    steps: dict[Any, TracedStep] = {}  # a sweep is traced once
+    steps: dict[Any, SplitStep] = {}  # a sweep is traced once
     for name, lane in lanes.items():
         if not isinstance(lane, TransformLane):
             continue
@@ -235,7 +235,7 @@ def _traced_methods(
         if lane.build not in steps:
             step = functools.partial(_step, lane, structure)
             inputs = tile.objective, tile.draws.batch_shapes()
-            steps[lane.build] = TracedStep(step, state, is_shared, inputs)
+            steps[lane.build] = SplitStep(step, state, is_shared, inputs)
         traced = steps[lane.build]
         kinds = zip(state, is_shared, traced.is_counter, strict=True)
         held = [leaf for leaf, shared, is_counter in kinds if shared and not is_counter]

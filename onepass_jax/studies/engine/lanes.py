@@ -15,7 +15,8 @@ from jax.flatten_util import ravel_pytree
 
 from onepass_jax.core.compiling import jitted
 from onepass_jax.problems import Problem
-from onepass_jax.problems.population import Truth, flatten
+from onepass_jax.problems.parameters import flatten
+from onepass_jax.problems.truth import Truth
 from onepass_jax.studies.engine import empirical, stepping
 from onepass_jax.studies.engine.draws import Draws, Segment
 from onepass_jax.studies.engine.one_run import Objective
@@ -131,7 +132,7 @@ class TransformLane:
         assert self.truth is not None
         # A ridge worth less than one example, as so few of them need not have an optimum.
         ridge = np.linalg.eigvalsh(self.truth.hessian)[0], flatten(self.problem.init)
-        quadratic = self.problem.structure.quadratic
+        quadratic = self.problem.model.quadratic
         return empirical.batch_optimum(
             tile.objective,
             self.truth,
@@ -165,7 +166,7 @@ class BatchLane:
         return state
 
     def observe(self, tile: Tile, state: Any, step: int) -> Observation:
-        quadratic = self.problem.structure.quadratic
+        quadratic = self.problem.model.quadratic
         optima = empirical.batch_optimum(
             tile.objective, self.truth, tile.draws, step, sums=state, quadratic=quadratic
         )

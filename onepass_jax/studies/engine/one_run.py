@@ -12,9 +12,9 @@ from jax.flatten_util import ravel_pytree
 from onepass_jax.core.errors import InputError
 from onepass_jax.inference.bootstrap import Copies
 from onepass_jax.inference.intervals import IntervalState, conf_int
+from onepass_jax.methods.method import Method
 from onepass_jax.problems import Problem
-from onepass_jax.problems.arguments import is_direction
-from onepass_jax.studies.method import Method
+from onepass_jax.problems.direction import is_direction
 from onepass_jax.transforms import read_out
 from onepass_jax.transforms.keywords import with_keywords
 from onepass_jax.transforms.states import find_states, with_own_keys
@@ -33,7 +33,7 @@ class Objective(NamedTuple):
 
     @classmethod
     def of(cls, problem: Problem) -> "Objective":
-        return cls(problem.init, problem.loss, problem.structure.curvature, problem.structure.l2)
+        return cls(problem.init, problem.loss, *(problem.model.curvature or (None, None)))
 
 
 def start(tx: Any, params: Any, run: jax.Array) -> tuple[Any, Any]:

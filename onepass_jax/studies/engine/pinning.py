@@ -9,10 +9,10 @@ import optax
 
 from onepass_jax.core import tracing
 from onepass_jax.core.arrays import PyTree
+from onepass_jax.methods.method import Method, as_method
 from onepass_jax.studies.engine import one_run
 from onepass_jax.studies.engine.one_run import Objective
 from onepass_jax.studies.engine.stepping import Build
-from onepass_jax.studies.method import Method, as_method
 from onepass_jax.transforms.keywords import with_keywords
 
 T = TypeVar("T")

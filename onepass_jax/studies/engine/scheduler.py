@@ -22,7 +22,7 @@ from onepass_jax.core.errors import InputError
 from onepass_jax.core.memory import require_memory
 from onepass_jax.core.progress import progress_bar
 from onepass_jax.problems import Problem
-from onepass_jax.problems.population import Truth
+from onepass_jax.problems.truth import Truth
 from onepass_jax.studies.engine import hosts, tiles
 from onepass_jax.studies.engine.checkpoints import Checkpoint
 from onepass_jax.studies.engine.draws import RUNS_PER_BLOCK, Bookmark, Draws

@@ -18,9 +18,9 @@ from onepass_jax.core.runs_last import (
     shared,
     varying,
 )
+from onepass_jax.methods.method import Method, as_method
 from onepass_jax.studies.engine import one_run
 from onepass_jax.studies.engine.one_run import Objective
-from onepass_jax.studies.method import Method, as_method
 
 # Makes the method from its hyperparameters. It is `jit`'s static argument, so a sweep compiles
 # once. A user's must be pinned first, as equal ones share their programs.

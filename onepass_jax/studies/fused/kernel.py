@@ -10,6 +10,7 @@ import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
 from onepass_jax.core.runs_last import Value, is_value
+from onepass_jax.methods.method import as_method
 from onepass_jax.studies.engine import one_run
 from onepass_jax.studies.engine.one_run import Objective
 from onepass_jax.studies.engine.stepping import Build
@@ -23,7 +24,6 @@ from onepass_jax.studies.fused.statements import (
     each,
 )
 from onepass_jax.studies.fused.translate import Written, translate
-from onepass_jax.studies.method import as_method
 
 # A lone warp has nothing to do while it waits for memory, so it asks for its examples early.
 _PREFETCH_STEPS = 8

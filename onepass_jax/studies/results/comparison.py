@@ -9,7 +9,7 @@ import numpy as np
 from onepass_jax.core.errors import InputError, OnePassWarning
 from onepass_jax.core.formatting import number
 from onepass_jax.studies.results import figures
-from onepass_jax.studies.results.exports import Summary
+from onepass_jax.studies.results.exports import StudyTable
 from onepass_jax.studies.results.quantities import Name, entries, quantity, text_of
 from onepass_jax.studies.results.records import MethodResult
 
@@ -63,7 +63,7 @@ class Comparison:
     def _repr_html_(self) -> str:
         return self.summary()._repr_html_()
 
-    def summary(self) -> Summary:
+    def summary(self) -> StudyTable:
         """Up to a dozen records as a table. Its data frame has them all."""
         places = entries("", self.ratio.shape[1:])
         columns = {"t": np.repeat(self.t, len(places)).tolist()}
@@ -76,7 +76,7 @@ class Comparison:
         for i in np.flatnonzero(np.isin(np.arange(self.ratio.size) // len(places), shown)):
             cells = (number(columns[name][i], 2 if "stderr" in name else 4) for name in _FIELDS)
             rows.append([f"{labels[0][i]:,}", *(label[i] for label in labels[1:]), *cells])
-        return Summary.of_data(
+        return StudyTable.of_data(
             f"{self.quantity}: {self.first} against {self.second}", rows, columns
         )
 

@@ -25,7 +25,7 @@ _MARKUP = re.compile(r"[\\`*<>|$&~]|(?<![^\W_])_|_(?![^\W_])|(?<=\])[(\[]")
 _LATEX = {"·": r"$\cdot$", "|": r"\textbar{}", "[": "{[}", "]": "{]}", "*": "{*}", "³¹": "$^{31}$"}
 
 
-class Summary(Table):
+class StudyTable(Table):
     """A table as text, which also gives its numbers in full, LaTeX and Markdown.
 
     Examples:
@@ -49,10 +49,10 @@ class Summary(Table):
         *,
         text: Collection[int] = (),
         notes: Sequence[str] = (),
-    ) -> "Summary":
+    ) -> "StudyTable":
         """As `Table.of`, with the columns of its data frame."""
         table = cls.of(title, rows, text=text, notes=notes)
-        assert isinstance(table, Summary)
+        assert isinstance(table, StudyTable)
         table._rows, table._data = [list(map(printable, row)) for row in rows], data
         table._alignment = ["left" if j in text else "right" for j in range(len(rows[0]))]
         return table

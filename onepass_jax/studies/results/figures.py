@@ -12,8 +12,8 @@ import numpy as np
 
 from onepass_jax.core.errors import InputError, check_choice, check_count
 from onepass_jax.inference import critical_values
-from onepass_jax.problems.population import flatten
-from onepass_jax.studies.reference import diagonal_of
+from onepass_jax.methods.reference import diagonal_of
+from onepass_jax.problems.parameters import flatten
 from onepass_jax.studies.results.quantities import Name, entries, quantity, sweep_of, text_of
 from onepass_jax.studies.results.records import MethodResult
 

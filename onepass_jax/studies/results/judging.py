@@ -8,14 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from onepass_jax.forecasts import Forecast
-from onepass_jax.forecasts.forecast import TRUSTED_FROM, Outlook
-from onepass_jax.problems.population import Truth, flatten
+from onepass_jax.forecasts.extrapolation import TRUSTED_FROM, Extrapolation
+from onepass_jax.methods.reference import Reference, trace
+from onepass_jax.methods.run_counts import gaussian_spread
+from onepass_jax.problems.parameters import flatten
+from onepass_jax.problems.truth import Truth
 from onepass_jax.studies import verdict
 from onepass_jax.studies.plan import Plan
 from onepass_jax.studies.predictions import Prediction, prospect
-from onepass_jax.studies.reference import Reference, trace
 from onepass_jax.studies.results.records import MethodResult
-from onepass_jax.studies.verdict import Z_99, Evidence, Verdict, gaussian_spread
+from onepass_jax.studies.verdict import Z_99, Evidence, Verdict
 
 _EXACT_SLACK, _APPROXIMATE_SLACK = 0.002, 0.10  # the relative errors of the two kinds of forecast
 _FAR_OUT = 1000  # times a typical squared error
@@ -35,7 +37,7 @@ def judged(
     truth: Truth,
 ) -> MethodResult:
     """`finals` has each run's last estimate, flat."""
-    found = prediction.outlook
+    found = prediction.extrapolation
     result = dataclasses.replace(
         result, forecast=found and found.forecast, no_forecast_because=prediction.why_not
     )
@@ -176,7 +178,7 @@ def _of_exact_curve(
 
 
 def _of_claim(
-    result: MethodResult, plan: Plan, found: Outlook | None, offset: float, truth: Truth
+    result: MethodResult, plan: Plan, found: Extrapolation | None, offset: float, truth: Truth
 ) -> Verdict:
     limit, runs = result.limit_covariance, len(result.diverged_runs)
     if limit is None:

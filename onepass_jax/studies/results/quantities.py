@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from onepass_jax.core.errors import InputError
-from onepass_jax.forecasts.forecast import MOST_UNCERTAINTY
+from onepass_jax.forecasts.extrapolation import MOST_UNCERTAINTY
 from onepass_jax.studies.results.metric import Metric
 from onepass_jax.studies.results.records import MethodResult
 

@@ -10,12 +10,12 @@ import numpy as np
 from onepass_jax import theory
 from onepass_jax.core.errors import InputError
 from onepass_jax.forecasts import Forecast
+from onepass_jax.methods.reference import diagonal_of, trace
 from onepass_jax.problems import Problem
-from onepass_jax.problems.population import unflatten
+from onepass_jax.problems.parameters import unflatten
 from onepass_jax.studies.engine.measuring.metrics import Gauge
 from onepass_jax.studies.engine.measuring.statistics import Tally
 from onepass_jax.studies.plan import Plan
-from onepass_jax.studies.reference import diagonal_of, trace
 from onepass_jax.studies.results.metric import Metric
 from onepass_jax.studies.verdict import Outcome
 
@@ -125,6 +125,16 @@ class MethodResult:
     def limit(self) -> float | None:
         """tr S, which `measured` should reach."""
         return None if self.limit_covariance is None else trace(self.limit_covariance)
+
+    @property
+    def squared_bias(self) -> Recorded:
+        """|Eu|², as in a `Forecast`. It holds the runs' noise, `variance` over their number."""
+        return None if self.bias is None else np.sum(self.bias**2, axis=1)
+
+    @property
+    def variance(self) -> Recorded:
+        """The trace of Cov u, as in a `Forecast`."""
+        return None if self.variances is None else np.sum(self.variances, axis=1)
 
     @property
     def diverged(self) -> int:

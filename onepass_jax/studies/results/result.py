@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from onepass_jax.core.errors import InputError
 from onepass_jax.core.files import PathLike
+from onepass_jax.methods.reference import trace
 from onepass_jax.studies.engine import hosts
-from onepass_jax.studies.reference import trace
 from onepass_jax.studies.results import comparison, exports, figures, quantities, storage, summary
 from onepass_jax.studies.results.records import MethodResult, Recorded
 
@@ -86,7 +86,7 @@ class StudyResult:
         """Whether there is a verdict, and every verdict is a pass."""
         return {method.verdict for method in self.methods.values()} - {None} == {"pass"}
 
-    def summary(self) -> exports.Summary:
+    def summary(self) -> exports.StudyTable:
         """A row for each method, as text. It has `to_pandas`, `to_latex` and `to_markdown`."""
         limit = None if self.efficient_covariance is None else self.efficient_limit
         return summary.table(

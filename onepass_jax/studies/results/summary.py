@@ -10,7 +10,7 @@ import numpy as np
 from onepass_jax import theory
 from onepass_jax.core.formatting import number
 from onepass_jax.forecasts import Forecast
-from onepass_jax.studies.results.exports import Summary, unique
+from onepass_jax.studies.results.exports import StudyTable, unique
 from onepass_jax.studies.results.quantities import entries
 from onepass_jax.studies.results.records import MethodResult
 
@@ -35,7 +35,7 @@ def table(
     efficient_limit: float | None,
     methods: Sequence[MethodResult],
     left_out: Mapping[str, str],
-) -> Summary:
+) -> StudyTable:
     """Columns that would say nothing of any method are left out."""
     has_batches = len({method.batch_size for method in methods}) > 1
     has_engines = any(method.engine != "xla" for method in methods)
@@ -78,7 +78,7 @@ def table(
     notes = [f"No forecast for {', '.join(names)}. {why}" for why, names in lacking.items()]
     for why in dict.fromkeys(left_out.values()):
         notes.append(f"Left out: {', '.join(x for x in left_out if left_out[x] == why)}. {why}")
-    return Summary.of_data(title, rows, data, text=text, notes=notes)
+    return StudyTable.of_data(title, rows, data, text=text, notes=notes)
 
 
 def _errors(methods: Sequence[MethodResult]) -> list[_Column]:

@@ -12,8 +12,8 @@ import optax
 import pytest
 
 import onepass_jax as op
+from onepass_jax.methods.standard import standard_methods
 from onepass_jax.studies.engine import scheduler, tiles
-from onepass_jax.studies.standard import standard_methods
 
 KEY = jax.random.key(0)
 WIDE = op.problems.gaussian_regression(1 / np.arange(1, 102))  # its records are reduced at once

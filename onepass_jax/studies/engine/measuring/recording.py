@@ -14,10 +14,11 @@ import jax
 import numpy as np
 
 from onepass_jax.core.arrays import PyTree
-from onepass_jax.problems.population import Truth, flatten
+from onepass_jax.problems.parameters import flatten
+from onepass_jax.problems.truth import Truth
 from onepass_jax.studies.engine.lanes import Observation, Tile
 from onepass_jax.studies.engine.measuring.metrics import Gauge
-from onepass_jax.studies.engine.measuring.statistics import MOST_KEPT_RUNS, Moments
+from onepass_jax.studies.engine.measuring.statistics import MOST_KEPT_RUNS, RunMoments
 
 _MOST_HELD_PARAMETERS = 100
 # Two threads in batched LAPACK calls, as for an eigenvalue, can deadlock on a CPU.
@@ -91,12 +92,12 @@ class Recording:
             "values of excess_risk": np.einsum("trd,trd->tr", pulled, u)[..., None] / 2,
             "nonfinite": np.sum(~np.isfinite(squares), axis=1),
         }
-        summed = {"error": Moments.of(u, full=self.covariances)}
+        summed = {"error": RunMoments.of(u, full=self.covariances)}
         if "lower" in seen:
             length = np.float64(seen["upper"]) - seen["lower"]
             inside = (seen["lower"] <= truth.optimum) & (truth.optimum <= seen["upper"])
-            summed["covered"] = Moments.of(inside & np.isfinite(length))
-            summed["length"] = Moments.of(length)
+            summed["covered"] = RunMoments.of(inside & np.isfinite(length))
+            summed["length"] = RunMoments.of(length)
         for name, moments in summed.items():
             reduced |= {f"mean of {name}": moments.mean, f"products of {name}": moments.products}
         return reduced

@@ -9,7 +9,7 @@ import numpy as np
 MOST_KEPT_RUNS = 2**17
 
 
-class Moments(NamedTuple):
+class RunMoments(NamedTuple):
     """A mean and a centred sum of products, for each record. Two merge without cancellation."""
 
     runs: int
@@ -17,7 +17,7 @@ class Moments(NamedTuple):
     products: np.ndarray  # (records, k, k), or just the diagonals: (records, k)
 
     @classmethod
-    def of(cls, values: np.ndarray, *, full: bool = False) -> "Moments":
+    def of(cls, values: np.ndarray, *, full: bool = False) -> "RunMoments":
         """From an array of shape (records, runs, k)."""
         mean = values.mean(axis=1)
         centred = values - mean[:, None]
@@ -25,11 +25,11 @@ class Moments(NamedTuple):
             return cls(values.shape[1], mean, centred.transpose(0, 2, 1) @ centred)
         return cls(values.shape[1], mean, np.einsum("trk,trk->tk", centred, centred))
 
-    def merged(self, other: "Moments") -> "Moments":
+    def merged(self, other: "RunMoments") -> "RunMoments":
         runs, gap = self.runs + other.runs, other.mean - self.mean
         between = gap[:, :, None] * gap[:, None, :] if self.is_full else gap**2
         products = self.products + other.products + between * (self.runs * other.runs / runs)
-        return Moments(runs, self.mean + gap * (other.runs / runs), products)
+        return RunMoments(runs, self.mean + gap * (other.runs / runs), products)
 
     @property
     def is_full(self) -> bool:
@@ -75,7 +75,7 @@ class Runs(NamedTuple):
 class Tally(NamedTuple):
     """All that is kept of one method's runs."""
 
-    moments: dict[str, Moments]  # of each of the `values`, and of what `Recording.reduce` summed
+    moments: dict[str, RunMoments]  # of each of the `values`, and of what `Recording.reduce` summed
     nonfinite: dict[str, np.ndarray]  # in how many runs each of the `values` is, at each record
     parts: list[Runs]  # one for each tile, as joining them at every merge would take quadratic time
 
@@ -88,11 +88,11 @@ class Tally(NamedTuple):
 
         values, products = named("values of "), named("products of ")
         moments = {
-            name: Moments(len(ids), mean, products[name])
+            name: RunMoments(len(ids), mean, products[name])
             for name, mean in named("mean of ").items()
         }
         with np.errstate(all="ignore"):
-            moments |= {name: Moments.of(x) for name, x in values.items()}
+            moments |= {name: RunMoments.of(x) for name, x in values.items()}
         nonfinite = {name: np.sum(~np.isfinite(x).all(axis=2), 1) for name, x in values.items()}
         nonfinite["estimate"] = reduced["nonfinite"]
         kept = {name: x[:, : max(0, MOST_KEPT_RUNS - ids[0])].copy() for name, x in values.items()}

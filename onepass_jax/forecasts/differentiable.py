@@ -1,0 +1,222 @@
+"""`differentiable_forecast`: the error at a horizon, as a pure JAX function of hyperparameters."""
+
+import weakref
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from onepass_jax.core.arrays import PyTree, Traced
+from onepass_jax.core.errors import InputError, check_count
+from onepass_jax.forecasts.dynamics import Dynamics, effect_at, traced_recursion
+from onepass_jax.forecasts.horizon import last_step
+from onepass_jax.forecasts.leaps.in_jax import leap_to
+from onepass_jax.forecasts.moments import Effect, StateMoments
+from onepass_jax.forecasts.recursions.interface import Recursion, Start
+from onepass_jax.forecasts.trace.counters import Counters
+from onepass_jax.forecasts.trace.schedules import are_smooth
+from onepass_jax.forecasts.trace.step import Clock, Settings
+from onepass_jax.forecasts.trajectory import BLOWN_UP
+from onepass_jax.methods.method import Factory, as_method
+from onepass_jax.problems import Problem
+from onepass_jax.problems.problem import require_problem
+
+
+class FinalError(NamedTuple):
+    """What a differentiable forecast returns. It is a pytree of JAX scalars.
+
+    Attributes:
+        squared_error: E|u|² at the horizon, where u = w − w*.
+        excess_risk: E u'Hu/2 there.
+    """
+
+    squared_error: jax.Array
+    excess_risk: jax.Array
+
+
+def differentiable_forecast(
+    problem: Problem,
+    factory: Factory,
+    *,
+    steps: int | None = None,
+    batch_size: int = 1,
+    examples: int | None = None,
+) -> Callable[..., FinalError]:
+    """The forecast at a horizon as a function `f(**hyperparameters)`, for `jit`, `grad` and `vmap`.
+
+    Its result has `squared_error` and `excess_risk`, within 0.5% of those of `forecast`. Both are
+    infinite, with a gradient of 0, if the error blows up or the schedule is NaN on the way. It
+    computes in float64, and returns JAX's default precision. A gradient costs about as much as one
+    forecast for each number that it is taken by.
+
+    It serves the optimisers and problems whose forecast is exact. An approximate forecast tries the
+    step out on concrete numbers, and refuses settings at which its two closures differ; a traced
+    function can do neither.
+
+    Args:
+        problem: What to estimate.
+        factory: Takes the hyperparameters by name, and returns a transform or a `Method`. They are
+            traced, so it must not branch on them. Each is a number or an array, such as the knots
+            of a schedule. Put whole numbers that shape the optimiser in the factory itself.
+        steps: The horizon.
+        batch_size: The examples in a step, unless the `Method` has its own.
+        examples: In place of `steps`: where t ends.
+
+    Examples:
+        >>> import jax, optax, onepass_jax as op
+        >>> f = differentiable_forecast(op.problems.gaussian_mean(), optax.sgd, steps=1000)
+        >>> error, slope = jax.value_and_grad(lambda x: f(learning_rate=x).squared_error)(0.5)
+        >>> print(f"{error:.4f} {slope:.4f}")  # η/(2 − η), and its derivative
+        0.3333 0.8889
+    """
+    require_problem(problem, "differentiable_forecast")
+    batch_size = check_count("batch_size", batch_size)
+    if not callable(factory):
+        raise InputError(
+            "differentiable_forecast needs a function that makes a method from hyperparameters, "
+            f"such as optax.sgd, but got a {type(factory).__name__}."
+        )
+    last_step(steps, examples, batch_size)  # checks them
+
+    def forecast(**hyperparameters: ArrayLike) -> FinalError:
+        if not hyperparameters:
+            raise InputError("Give the hyperparameters by name, as in f(learning_rate=0.1).")
+        given = {name: _as_array(name, value) for name, value in hyperparameters.items()}
+        # The recursion is prepared on the host, even if this call is being traced.
+        with jax.core.eval_context():
+            stand_ins = {name: np.ones(x.shape, x.dtype) for name, x in given.items()}
+            recursion = _exact_recursion(problem.snapshot(), factory, stand_ins, batch_size)
+            counters = Dynamics(recursion, stand_ins).counters
+        horizon = last_step(steps, examples, recursion.batch_size)
+        counters.require(horizon)
+        known = _COMPILED.setdefault(recursion, {})
+        if horizon not in known:
+            known[horizon] = _compiled(weakref.proxy(recursion), counters, horizon)
+        return known[horizon](given)
+
+    return forecast
+
+
+_COMPILED: weakref.WeakKeyDictionary[Recursion, dict[int, Callable[[Settings], FinalError]]] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def _as_array(name: str, value: ArrayLike) -> jax.Array:
+    try:
+        return jnp.asarray(value, float)
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            f"{name} must be a number or an array of numbers, but is {value!r}. Put anything else "
+            "in the factory, as with functools.partial."
+        ) from error
+
+
+def _exact_recursion(
+    problem: Problem, factory: Factory, settings: Settings, batch_size: int
+) -> Recursion:
+    sizes = []
+    try:
+        jax.eval_shape(
+            lambda x: sizes.append(as_method(factory(**x)).batch_size_or(batch_size)), settings
+        )
+        recursion = traced_recursion(problem, factory, settings, sizes[0])
+    except jax.errors.JAXTypeError as error:
+        raise InputError(
+            "The factory needs the values of its hyperparameters, to branch on them or to convert "
+            "them, and here they are traced. Use jnp.where in place of if, or fix that "
+            "hyperparameter in the factory with functools.partial."
+        ) from error
+    if not recursion.exact:
+        raise InputError(
+            "Only an exact forecast can be differentiated: that of a linear optimiser, on least "
+            "squares or on a built-in chain. This one is approximate, and its checks need "
+            "concrete settings. Use op.forecast or op.tune."
+        )
+    if recursion.traced.counts_by_settings:
+        raise InputError(
+            "This optimiser's counters depend on a hyperparameter, so their cycle cannot be known "
+            "ahead. Fix that hyperparameter in the factory with functools.partial."
+        )
+    return recursion
+
+
+def _compiled(
+    recursion: Recursion, counters: Counters, steps: int
+) -> Callable[[Settings], FinalError]:
+    """The leaps differentiate only forwards. A rule that holds their Jacobian can be reversed."""
+
+    def final_error(settings: Settings) -> FinalError:
+        dtype = jax.dtypes.canonicalize_dtype(float)
+        with jax.enable_x64(True):
+            wide = {name: jnp.asarray(value, jnp.float64) for name, value in settings.items()}
+            found = _TracedCycles(recursion, counters, recursion.first_moments(wide)).after(steps)
+            return FinalError(*(x.astype(dtype) for x in found))
+
+    @_one_by_one
+    def with_jacobian(moving: Settings, fixed: Settings) -> tuple[FinalError, FinalError]:
+        return jax.jacfwd(lambda x: (final_error({**fixed, **x}),) * 2, has_aux=True)(moving)
+
+    def rule(primals: tuple[Settings], tangents: tuple[Settings]) -> tuple[FinalError, FinalError]:
+        is_zero = jax.custom_derivatives.SymbolicZero
+        moves = {name: x for name, x in tangents[0].items() if not isinstance(x, is_zero)}
+        fixed = {name: x for name, x in primals[0].items() if name not in moves}
+        jacobian, value = with_jacobian({name: primals[0][name] for name in moves}, fixed)
+        slopes = (sum(jnp.vdot(each[name], moves[name]) for name in moves) for each in jacobian)
+        return value, FinalError(*map(jnp.asarray, slopes))
+
+    function = jax.custom_jvp(_one_by_one(final_error))
+    function.defjvp(rule, symbolic_zeros=True)
+    return function
+
+
+def _one_by_one(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
+    """Compiled, and mapped by a loop: each setting has leaps of its own."""
+    compiled = jax.jit(function)
+    return jax.jit(jax.custom_batching.sequential_vmap(lambda *arguments: compiled(*arguments)))
+
+
+class _TracedCycles(NamedTuple):
+    """An exact recursion from a start that may be traced, as `leap_to` takes it."""
+
+    recursion: Recursion
+    counters: Counters
+    start: Start
+
+    def after(self, steps: int) -> FinalError:
+        cycles, rest = divmod(steps, self.counters.period)
+        now = leap_to(self, self.start.moments, self.start.origin, cycles)
+        if rest:
+            now = now.plus(self._steps(now, jnp.asarray(steps - rest), rest).change)
+        errors = self.recursion.read_out(self.start, self._clock(jnp.asarray(steps), now), now)
+        found = errors.squared_error, errors.excess_risk
+        is_lost = self.has_blown_up(now) | jnp.isnan(errors.squared_error)
+        return FinalError(*(jnp.where(is_lost, jnp.inf, x) for x in found))
+
+    def cycle(self, now: StateMoments, time: Traced) -> Effect:
+        return self._steps(now, time * self.counters.period, self.counters.period)
+
+    def is_smooth(self, first: Traced, last: Traced, reals: Traced, last_reals: Traced) -> Traced:
+        clock = jax.lax.stop_gradient(self.start.clock._replace(reals=reals))
+        return are_smooth(self.recursion.survey, self.counters, clock, first, last, last_reals)
+
+    def has_blown_up(self, now: StateMoments) -> Traced:
+        ceiling = BLOWN_UP * self.recursion.error_scale(self.start)
+        return jnp.logical_not(self.recursion.point_error(now) <= ceiling)
+
+    def _steps(self, now: StateMoments, first: Traced, count: int) -> Effect:
+        def step(at: StateMoments, index: Traced) -> Effect:
+            effect = effect_at(self.recursion, self.start, self._clock(first + index, at))(at)
+            return jax.tree.map(jnp.asarray, effect)
+
+        def one_more(index: Traced, effect: Effect) -> Effect:
+            return effect.then(step(now.plus(effect.change), index))
+
+        effect = step(now, jnp.asarray(0))
+        return jax.lax.fori_loop(1, count, one_more, effect) if count > 1 else effect
+
+    def _clock(self, step: Traced, now: StateMoments) -> Clock:
+        return Clock(self.counters.after(step), now.reals, self.start.clock.settings)

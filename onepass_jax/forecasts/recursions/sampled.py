@@ -1,0 +1,168 @@
+"""Any continuous optimiser on any smooth loss: a mean over fixed batches, each at two points."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from onepass_jax.core.arrays import PyTree
+from onepass_jax.core.compiling import jitted_once
+from onepass_jax.core.errors import InputError
+from onepass_jax.forecasts.closures import coordinatewise, points, probing
+from onepass_jax.forecasts.closures.batches import Batches, BatchPicker, each_example, mean_gradient
+from onepass_jax.forecasts.closures.rare_gradients import RareGradientDrift
+from onepass_jax.forecasts.moments import Linearisation, StateMoments
+from onepass_jax.forecasts.recursions.approximate import ApproximateRecursion
+from onepass_jax.forecasts.recursions.interface import Start, Step
+from onepass_jax.forecasts.trace.counters import Counters
+from onepass_jax.forecasts.trace.step import Clock, TracedStep
+from onepass_jax.problems import Problem
+from onepass_jax.programs.program import Program
+from onepass_jax.theory.derivatives import count_rows
+from onepass_jax.theory.precision import float64_on_cpu
+
+_BATCHES = 2048  # with their weights calibrated, means over so many are within a few per cent
+_RESOLUTION = 1e-4  # times tr V: several times the error of the optimum of a pool of batches
+_MOST_NUMBERS = 2**27  # in the derivatives of a step on all the batches: 1 GiB
+
+
+class _Nodes(NamedTuple):
+    """Where the step is evaluated."""
+
+    batches: Batches
+    state: np.ndarray  # ξ for each batch
+
+
+class SampledBatches(ApproximateRecursion):
+    """The last resort: it needs nothing of the problem but its examples, w*, H and G."""
+
+    @classmethod
+    def applies(cls, problem: Problem, step: TracedStep) -> bool:
+        return problem.source.sequence is None and not problem.model.has_corner
+
+    def __init__(self, problem: Problem, step: TracedStep, batch_size: int) -> None:
+        state, curvature = sum(step.sizes), problem.model.curvature
+        self._count = 2 * max(
+            _BATCHES // max(2, batch_size // 8), 12 * problem.size, 2 * state, 128
+        )
+        rows = problem.source.rows
+        if rows is not None and batch_size == 1 and not (step.coordinatewise or step.reads_batch):
+            # A norm ties rare columns to all the others, which takes more rows to get right.
+            self._count = max(self._count, min(4 * _BATCHES, count_rows(rows) // 2 * 2))
+        is_fast = step.coordinatewise and curvature is not None
+        numbers = self._count * (batch_size * problem.example_size + state)
+        numbers *= len(step.sizes) + 1 if is_fast else state
+        if numbers > _MOST_NUMBERS:
+            raise InputError(
+                f"With {state:,} numbers of state and batches of {batch_size:,}, this forecast is "
+                "too large. Many parameters need a diagonal H and a coordinate-wise optimiser, "
+                "and large batches a linear optimiser or Gaussian inputs."
+            )
+        work = 50.0 * numbers + 8.0 * self._count * state**2
+        super().__init__(problem, step, batch_size, work=work)
+        self.resolution = 0.0 if step.affine else _RESOLUTION * problem.efficient_limit
+        self._picker, self._factor = BatchPicker(problem, batch_size), None
+        if is_fast and curvature is not None:
+            example, self._l2 = problem.source.example_shapes(), curvature.l2
+            self._factor = Program.of(curvature.factor, np.zeros(problem.size), example).only([0])
+        self._compiled = jitted_once(self._by_coordinate if is_fast else self._in_full)
+        self._samples: dict[int, _Nodes] = {}
+
+    def step_at(self, start: Start, clock: Clock) -> Step:
+        closure = self.closure_of(start)
+        nodes = self._sample(closure.which)
+
+        def step(now: StateMoments) -> Linearisation:
+            cloud = points.cloud(start.origin + now.mean, now.covariance, closure)
+            return Linearisation(*map(np.asarray, self._compiled(clock, cloud, nodes)))
+
+        return step
+
+    def rare_gradient_drift(self, start: Start, counters: Counters) -> RareGradientDrift | None:
+        closure, squares = self.closure_of(start), []
+        if closure.which or not closure.roles.positive.any():  # it is counted once
+            return None
+        for count in range(counters.period):
+            clock = start.clock._replace(counters=counters.after(count))
+            move, _, noise = self.step_at(start, clock)(start.moments)
+            squares.append((move**2 + np.diag(noise))[self.traced.point])
+        kurtosis = np.asarray(self._sample(0).batches.kurtosis)
+        return RareGradientDrift(kurtosis, np.max(squares, axis=0), self.traced.point)
+
+    def example_batches(self) -> probing.ExampleBatches:
+        apart = self._count // probing.STREAMS
+        examples = self._sample(0).batches.examples
+        batches = jax.tree.map(lambda leaf: np.array(leaf)[::apart][: probing.STREAMS], examples)
+        variances = np.diag(self.problem.efficient_covariance) / self.problem.size
+        return probing.ExampleBatches(
+            batches, self._picker.gradients_of(batches), np.sqrt(variances)
+        )
+
+    def _sample(self, which: int) -> _Nodes:
+        if which not in self._samples:
+            batches, rng = self._picker.pick(self._count, which), np.random.default_rng(which)
+            # A batch and its mirror image share their points, so that they cancel exactly.
+            copies = 2 if self.problem.model.gaussian else 1
+            weights = copies * batches.weights[: self._count // copies]
+            state = points.standardised(points.SHAPES[which], weights, sum(self.traced.sizes), rng)
+            with float64_on_cpu():
+                self._samples[which] = jax.device_put(_Nodes(batches, np.tile(state, (copies, 1))))
+        return self._samples[which]
+
+    def _gradients(self, x: jax.Array, batches: Batches) -> tuple[jax.Array, jax.Array]:
+        """At each point; and where the loss was evaluated for it, as (2, batches, d)."""
+        w = batches.optimum + (x[:, self.traced.point] - batches.optimum) @ batches.stretch.T
+        w = w.reshape(2, -1, w.shape[-1])
+        of_each = jax.vmap(functools.partial(mean_gradient, self._picker.gradient))
+        raw = jnp.concatenate([of_each(half, batches.examples) for half in w])
+        return (raw - batches.shift) @ batches.mix.T, w
+
+    def _in_full(self, clock: Clock, cloud: points.Cloud, sample: _Nodes) -> tuple[jax.Array, ...]:
+        step, batches = self.traced, sample.batches
+        x, growth = points.points(cloud, sample.state, batches.weights)
+        weights = jnp.tile(batches.weights, 2) / 2
+        twice = jax.tree.map(lambda leaf: jnp.concatenate([leaf, leaf]), batches.examples)
+
+        def move(one: jax.Array, gradient: jax.Array, batch: PyTree) -> jax.Array:
+            return jnp.concatenate(step.move(clock, step.split(one), gradient, batch))
+
+        def mean_move(nudge: jax.Array) -> tuple[jax.Array, jax.Array]:
+            at = x + growth * nudge
+            each = jax.vmap(move)(at, self._gradients(at, batches)[0], twice)
+            return weights @ each, each
+
+        slope, each = jax.jacfwd(mean_move, has_aux=True)(jnp.zeros_like(cloud.centre))
+        return _linearised(each, slope, x - cloud.centre, weights)
+
+    def _by_coordinate(
+        self, clock: Clock, cloud: points.Cloud, sample: _Nodes
+    ) -> tuple[jax.Array, ...]:
+        """For a linear model, whose examples have the Hessians vv' + diag(l2)."""
+        assert self._factor is not None
+        step, size, batches = self.traced, self.problem.size, sample.batches
+        x, growth = points.points(cloud, sample.state, batches.weights)
+        weights, (gradients, w) = jnp.tile(batches.weights, 2) / 2, self._gradients(x, batches)
+        found = coordinatewise.moves(step, clock, step.split(x), step.split(growth), gradients)
+
+        of_each = jax.vmap(functools.partial(each_example, self._factor))
+        v = jnp.concatenate([of_each(half, batches.examples) for half in w])
+        mixed, l2, rows = v @ batches.mix.T, self._l2, []
+        for i, by_gradient in enumerate(found.by_gradient):
+            weighted = (weights[:, None] * by_gradient)[:, None] * mixed
+            through_loss = weighted.reshape(-1, size).T @ v.reshape(-1, size) / v.shape[1]
+            if l2 is not None:
+                through_loss += (weights @ by_gradient)[:, None] * batches.mix * np.array(l2)
+            rows.append([jnp.diag(weights @ column[i]) for column in found.by_state])
+            rows[-1][step.point.start // size] += through_loss @ batches.stretch
+        return _linearised(jnp.hstack(found.move), jnp.block(rows), x - cloud.centre, weights)
+
+
+def _linearised(
+    each: jax.Array, slope: jax.Array, away: jax.Array, weights: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The mean move, its slope, and the covariance of what that slope leaves."""
+    move = weights @ each
+    left = each - move - away @ slope.T
+    return move, slope, (left.T * weights) @ left

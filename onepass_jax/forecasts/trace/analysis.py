@@ -1,0 +1,228 @@
+"""Traces an optimiser, and finds from its code which parts of its state the examples affect."""
+
+import functools
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import NamedTuple, NoReturn
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from onepass_jax.core import tracing
+from onepass_jax.core.arrays import PyTree
+from onepass_jax.core.errors import InputError
+from onepass_jax.forecasts.trace.layout import Layout
+from onepass_jax.forecasts.trace.step import Settings, TracedStep
+from onepass_jax.methods.method import Method
+from onepass_jax.problems import Problem
+from onepass_jax.problems.parameters import shapes_of
+from onepass_jax.programs.facts import RANDOM_NUMBERS
+from onepass_jax.programs.program import Program
+from onepass_jax.transforms import read_out
+from onepass_jax.transforms.keywords import with_keywords
+from onepass_jax.transforms.running_mean import RunningMean
+from onepass_jax.transforms.states import find_states
+
+
+class OptimiserCode(NamedTuple):
+    """The three programs of a `TracedStep`, which say all that an optimiser does."""
+
+    first: Program
+    update: Program
+    read: Program
+
+    @classmethod
+    def of(
+        cls, problem: Problem, build: Callable[..., Method], settings: Settings, batch_size: int
+    ) -> "OptimiserCode":
+        """Trace `build(**settings)` anew. Only the settings' shapes and dtypes matter."""
+        params, settings = shapes_of(problem.init), dict(settings)
+
+        def first(params: PyTree, settings: Settings) -> PyTree:
+            return read_out.start(build(**settings).transform, params)
+
+        def read(carry: PyTree, settings: Settings) -> PyTree:
+            estimate = (build(**settings).estimate or read_out.estimate_of)(carry[1], carry[0])
+            if jax.tree.map(jnp.shape, estimate) != jax.tree.map(lambda x: x.shape, params):
+                raise InputError(
+                    "estimate(state, params) must return a pytree like the parameters, but its "
+                    f"shapes are {jax.tree.map(jnp.shape, estimate)}. Note the order of its "
+                    "arguments."
+                )
+            return estimate
+
+        start, batch = Program.of(first, params, settings), _batch_shapes(problem, batch_size)
+        step = functools.partial(_update, problem, build)
+        inputs = start.shapes, params, batch, batch, settings
+        update = Program.of(step, *inputs, what="The optimiser")
+        return cls(start, update, Program.of(read, start.shapes, settings))
+
+    @property
+    def digest(self) -> str:
+        return tracing.digest([program.digest for program in self])
+
+
+def analyse(code: OptimiserCode, problem: Problem) -> TracedStep:
+    """Sort the state into x and the clock, and refuse what moments cannot follow."""
+    carry = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), code.first.shapes)
+    leaves, per_batch = (
+        jax.tree.leaves(carry),
+        len(jax.tree.leaves(problem.source.example_shapes())),
+    )
+    point = _places(carry, read_out.gradient_point(carry[0]))
+    # The inputs are the leaves, the gradient's, the batch's (twice), and the settings.
+    state, gradient = set(range(len(leaves))), range(len(leaves), len(leaves) + len(point))
+    for_keywords = set(range(gradient.stop, gradient.stop + per_batch))
+    for_curvature = {i + per_batch for i in for_keywords}
+    if len(code.update.outvars) != len(leaves):
+        _refuse("This optimiser's state changes its structure in a step, so it cannot be followed.")
+
+    # A compensated mean carries its rounding over, and float64 has too little to count.
+    unused = _places(carry, [mean.roundoff for mean in find_states(carry, RunningMean)])
+    sources = [facts.sources for facts in code.update.facts()]
+    read_by = [facts.sources & state for facts in code.read.facts()]
+    live = _reachable({*point}.union(*read_by), lambda i: sources[i] & state, without=unused)
+    reached = set().union(*(sources[i] for i in live))
+    if reached & for_curvature:
+        _refuse_a_second_evaluation()
+    if RANDOM_NUMBERS in reached:
+        _refuse_random_numbers()
+
+    def affected_by(inputs: Iterable[int]) -> set[int]:
+        return _reachable(inputs, lambda i: {j for j in live if i in sources[j]}, without=unused)
+
+    drawn = affected_by({*gradient, *for_keywords, *point})
+    for i, facts in enumerate(code.first.facts(range(len(point)))):
+        if facts.degree and i in live:  # a copy of the first parameters, which is never updated
+            drawn |= affected_by([i])
+    is_real = {i for i in live if jnp.issubdtype(leaves[i].dtype, jnp.floating)}
+    if live & drawn - is_real:
+        _refuse(
+            "This optimiser counts events that depend on the gradients, so its runs part ways "
+            "in a manner that a mean and a covariance cannot follow."
+        )
+    random = sorted(live & drawn)
+    of_random = code.update.only(random)
+    if any(equation.primitive.name == "while" for equation in of_random.eqns):
+        _refuse(
+            "This optimiser's step holds a loop, to solve with its curvature or to search, "
+            "which a forecast cannot follow."
+        )
+    of_step, of_estimate = of_random.facts(drawn), code.read.facts(random)
+    if any(each.degree > 1 for each in of_estimate):
+        _refuse(
+            "A forecast needs an estimate that is linear in the parameters and the state, as "
+            "an average is, and this one is not."
+        )
+    reads_batch = bool(reached & for_keywords)
+    if reads_batch and not problem.has_loss:
+        raise InputError(
+            "This optimiser reads the loss or the examples, and a problem with a direction "
+            "has no loss. A forecast there needs a step that reads only the direction."
+        )
+
+    layout = Layout.leaf_by_leaf(random, leaves)
+    estimate_mixes = any(each.mixes for each in of_estimate)
+    if not (reads_batch or estimate_mixes or any(each.mixes for each in of_step)):
+        reads = zip(point, gradient, read_by, strict=True)
+        groups = {own: affected_by({own, g, *read & drawn}) & live for own, g, read in reads}
+        if _are_apart(groups, random, leaves):
+            layout = Layout.by_coordinate(groups, leaves)
+    first = layout.place_of(point[0])
+    estimated_from = set().union(*read_by) & drawn
+    return TracedStep(
+        *code,
+        layout,
+        counters=tuple(sorted(live - is_real)),
+        reals=tuple(sorted(is_real - drawn)),
+        point=slice(first, first + problem.size),
+        affine=all(each.degree < 2 for each in of_step) and not reads_batch,
+        reads_batch=reads_batch,
+        replaced=None if estimate_mixes else _beside_the_point(layout, point, estimated_from),
+    )
+
+
+def _are_apart(
+    groups: Mapping[int, set[int]], random: Sequence[int], leaves: Sequence[jax.ShapeDtypeStruct]
+) -> bool:
+    """Whether each leaf belongs to one leaf of the parameters alone, and has its shape."""
+    alike = all(
+        leaves[i].shape == leaves[own].shape for own, group in groups.items() for i in group
+    )
+    return alike and sorted(i for group in groups.values() for i in group) == list(random)
+
+
+def _beside_the_point(layout: Layout, point: Collection[int], read: set[int]) -> int | None:
+    """The array of x which, together with the parameters, is all that the estimate reads."""
+    for place, pieces in enumerate(layout.arrays):
+        own = {piece.leaf for piece in pieces}
+        if len(own) == len(point) and own.isdisjoint(point) and read == own.union(point):
+            return place
+    return None
+
+
+def _update(
+    problem: Problem,
+    build: Callable[..., Method],
+    carry: PyTree,
+    gradient: PyTree,
+    batch: PyTree,
+    again: PyTree,
+    settings: Settings,
+) -> PyTree:
+    """One step. The batch comes twice, to tell reading it from seeking its curvature."""
+    params, state = carry
+
+    def mean_loss(examples: PyTree, w: PyTree, **_: object) -> jax.Array:
+        return jnp.mean(jax.vmap(problem.loss, in_axes=(None, 0))(w, examples))
+
+    value = mean_loss(batch, read_out.gradient_point(params))
+    keywords = {"grad": gradient, "value": value, "example": batch}
+    keywords |= {"batch_size": len(jax.tree.leaves(batch)[0])}
+    keywords |= {"value_fn": functools.partial(mean_loss, again)}
+    keywords |= dict.fromkeys(("grad_fn", "obj_fn"), _refuse_a_second_evaluation)
+    if find_states(state, optax.contrib.DifferentiallyPrivateAggregateState):
+        _refuse_random_numbers()
+    tx = with_keywords(build(**settings).transform)
+    updates, state = tx.update(gradient, state, params, **keywords)
+    return optax.apply_updates(params, updates), state
+
+
+def _batch_shapes(problem: Problem, batch_size: int) -> PyTree:
+    example = problem.source.example_shapes()
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct((batch_size, *x.shape), x.dtype), example)
+
+
+def _refuse_a_second_evaluation(*_: object, **__: object) -> NoReturn:
+    _refuse(
+        "This optimiser evaluates the loss itself, to build up curvature or to search. Its "
+        "first steps are then too far from linear to forecast."
+    )
+
+
+def _refuse_random_numbers() -> NoReturn:
+    _refuse(
+        "This optimiser draws random numbers of its own, and a forecast knows only the "
+        "randomness of the examples."
+    )
+
+
+def _refuse(cause: str) -> NoReturn:
+    raise InputError(f"{cause} Measure it with op.study.")
+
+
+def _places(tree: PyTree, part: PyTree) -> list[int]:
+    """Which leaves of `tree` are those of `part`."""
+    own = set(map(id, jax.tree.leaves(part)))
+    return [i for i, leaf in enumerate(jax.tree.leaves(tree)) if id(leaf) in own]
+
+
+def _reachable(
+    start: Iterable[int], neighbours: Callable[[int], Iterable[int]], without: Sequence[int]
+) -> set[int]:
+    found, waiting = set(), list(start)
+    while waiting:
+        if (i := waiting.pop()) not in found and i not in without:
+            found.add(i)
+            waiting.extend(neighbours(i))
+    return found

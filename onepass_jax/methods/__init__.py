@@ -1,0 +1,1 @@
+"""What a study runs and a forecast follows: methods, sweeps of them, and the standard ones."""
