@@ -10,6 +10,7 @@ from onepass_jax.problems.catalog.densities import (
     poisson_density,
 )
 from onepass_jax.problems.catalog.markov import autoregressive_mean, temporal_difference
+from onepass_jax.problems.catalog.scaling import power_law, random_features
 from onepass_jax.problems.catalog.synthetic import (
     gaussian_mean,
     gaussian_regression,
@@ -31,7 +32,9 @@ __all__ = [
     "logistic_regression",
     "multivariate_gaussian_density",
     "poisson_density",
+    "power_law",
     "quantile_regression",
     "randhie",
+    "random_features",
     "temporal_difference",
 ]

@@ -167,9 +167,13 @@ class Problem:
     def size(self) -> int:
         return count_numbers(self.init)
 
-    @functools.cached_property
+    @property
     def example_size(self) -> int:
-        return count_numbers(self.source.example_shapes())
+        return count_numbers(self._example_shapes)
+
+    @functools.cached_property
+    def _example_shapes(self) -> PyTree:
+        return self.source.example_shapes()
 
     @property
     def has_loss(self) -> bool:

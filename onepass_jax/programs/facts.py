@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
 from jax.extend import core
 
 # Stands among the inputs that a value depends on, if it depends on random numbers.
@@ -35,6 +36,16 @@ class Facts(NamedTuple):
     degree: int = 0  # in the marked inputs: 0 is constant, 1 is affine, 2 is anything else
     mixes: bool = False  # an entry may depend on other entries than its own of a marked input
     may_jump: bool = False  # it may not be continuous in the marked inputs
+    has_offset: bool = True  # it may be other than 0 where the marked inputs are 0
+
+    @classmethod
+    def of_input(cls, place: int, is_marked: bool) -> "Facts":
+        return cls(frozenset([place]), int(is_marked), has_offset=not is_marked)
+
+    @classmethod
+    def of_constant(cls, value: object) -> "Facts":
+        is_number = isinstance(value, int | float | np.ndarray | np.generic)
+        return cls(has_offset=not is_number or bool(np.any(value)))  # type: ignore[call-overload]
 
 
 def infer(equation: Any, operands: list[Facts]) -> list[Facts]:
@@ -43,8 +54,9 @@ def infer(equation: Any, operands: list[Facts]) -> list[Facts]:
     sources = frozenset().union(*(operand.sources for operand in operands))
     if _draws_random_numbers(equation):
         sources |= {RANDOM_NUMBERS}
+    has_offset = _has_offset(name, [operand.has_offset for operand in operands])
     if not any(operand.degree for operand in operands):
-        return [Facts(sources)] * len(result)
+        return [Facts(sources, has_offset=has_offset)] * len(result)
     marked = [var for var, x in zip(equation.invars, operands, strict=True) if x.degree]
     keeps_shape = all(a.aval.shape == b.aval.shape for a in marked for b in result)
     keeps_place = name in ELEMENTWISE or name in REARRANGING - {"gather", "rev", "pad", "transpose"}
@@ -54,6 +66,7 @@ def infer(equation: Any, operands: list[Facts]) -> list[Facts]:
         2 if rounds else min(2, _degree(equation, [operand.degree for operand in operands])),
         any(operand.mixes for operand in operands) or not (keeps_place and keeps_shape),
         any(operand.may_jump for operand in operands) or rounds or name not in _NEVER_JUMPING,
+        has_offset,
     )
     return [facts] * len(result)
 
@@ -71,6 +84,14 @@ def _degree(equation: Any, degrees: list[int]) -> int:
     if name == "integer_pow" and equation.params["y"] in (0, 1):
         return equation.params["y"] * degrees[0]
     return 2
+
+
+def _has_offset(name: str, offsets: list[bool]) -> bool:
+    if name == "select_n":
+        return any(offsets[1:])
+    if name in ADDITIVE | {"broadcast_in_dim", "convert_element_type"}:
+        return any(offsets)
+    return all(offsets) if name == "mul" else name != "div" or offsets[0]
 
 
 def _draws_random_numbers(equation: Any) -> bool:

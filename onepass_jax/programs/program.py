@@ -55,9 +55,15 @@ class Program:
                 jax.ShapeDtypeStruct(x.shape, wide_dtype(x.dtype)) for x in jax.tree.leaves(specs)
             ]
             flat = jax.make_jaxpr(lambda *xs: _flattened(traced.jaxpr, xs))(*wide)
-        code = flat.jaxpr
-        parts = code.invars, code.constvars, flat.consts, code.eqns, code.outvars
-        return cls(*parts, traced.digest, traced.shapes)
+        return cls.from_jaxpr(flat, traced.digest, traced.shapes)
+
+    @classmethod
+    def from_jaxpr(cls, closed: Any, digest: str, shapes: PyTree) -> "Program":
+        """From a closed jaxpr that is already flat and in float64."""
+        code = closed.jaxpr
+        return cls(
+            code.invars, code.constvars, closed.consts, code.eqns, code.outvars, digest, shapes
+        )
 
     def __call__(self, inputs: Sequence[ArrayLike | None]) -> list[jax.Array]:
         """An input that is None is all zeros."""
@@ -81,8 +87,8 @@ class Program:
 
     def facts(self, marked: Collection[int] = ()) -> list[Facts]:
         """Of each output. In doubt, a value is taken to be nonlinear, mixing and jumping."""
-        inputs = [Facts(frozenset([i]), int(i in marked)) for i in range(len(self.invars))]
-        return self.interpret(inputs, lambda *_: Facts(), infer)
+        inputs = [Facts.of_input(i, i in marked) for i in range(len(self.invars))]
+        return self.interpret(inputs, lambda value, _: Facts.of_constant(value), infer)
 
     def coefficients(self, varying: Collection[int], unknown: Collection[int]) -> "Program":
         """All that is computed from the inputs `varying` before it meets an `unknown` one.

@@ -13,11 +13,13 @@ from onepass_jax.forecasts.recursions.interface import Recursion
 from onepass_jax.forecasts.recursions.quadrature import GaussianQuadrature
 from onepass_jax.forecasts.recursions.quantile import QuantileRegression
 from onepass_jax.forecasts.recursions.sampled import SampledBatches
+from onepass_jax.forecasts.recursions.spectral import SpectralModes
 from onepass_jax.forecasts.trace.step import TracedStep
 from onepass_jax.problems import Problem
 
 # The first that applies is taken, so the exact and the cheap come first.
 RECURSIONS: tuple[type[Recursion], ...] = (
+    SpectralModes,
     IndependentExamples,
     AutoregressiveExamples,
     FiniteChainExamples,

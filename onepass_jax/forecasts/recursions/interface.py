@@ -60,7 +60,8 @@ class Recursion(abc.ABC):
         problem: A snapshot of the problem.
         step: The optimiser's.
         batch_size: The examples in a step.
-        hessian: H, if not the problem's matrix. Its diagonal alone asks for the layout with a block for each coordinate.
+        hessian: H, if not the problem's matrix. Its diagonal alone asks for the layout with a
+            block for each coordinate.
         work: About how many multiplications a step takes.
         extra: How many numbers are appended to x, to hold what dependent examples remember.
 
@@ -108,8 +109,7 @@ class Recursion(abc.ABC):
         """The step that is taken at this clock, as a function of the moments before it."""
 
     def first_moments(self, settings: Settings) -> Start:
-        points = np.stack([flatten(self.problem.init), self.problem.model.optimum])
-        clock, (first, origin) = self._compiled_start(dict(settings), points)
+        clock, (first, origin) = self._compiled_start(dict(settings), self.init_and_optimum())
         xp, own = namespace(first), len(first)
         error, origin = (
             xp.pad(x, (0, self._extra)).reshape(self._shape) for x in (first - origin, origin)
@@ -133,6 +133,10 @@ class Recursion(abc.ABC):
             covariance = slope @ now.covariance @ slope.T
             variances, risk = xp.diag(covariance), bias @ h @ bias + xp.sum(h * covariance)
         return Errors(bias @ bias, xp.maximum(variances.sum(), 0), xp.maximum(risk / 2, 0))
+
+    def init_and_optimum(self) -> np.ndarray:
+        """w₀ and w*, as two rows in the coordinates that the recursion works in."""
+        return np.stack([flatten(self.problem.init), self.problem.model.optimum])
 
     def point_error(self, now: StateMoments) -> float:
         """E|w − w*|² of the parameters themselves, whose size tells a blow-up."""

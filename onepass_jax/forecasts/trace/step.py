@@ -74,13 +74,16 @@ class TracedStep:
     @property
     def counts_by_settings(self) -> bool:
         """Whether a hyperparameter decides how the counters start or go on."""
-        settings = len(self.first.invars) - len(self.read.outvars)
         return any(
-            source >= len(program.invars) - settings
+            facts.sources & self.settings_of(program)
             for program in (self.first, self.update)
             for facts in program.only(self.counters).facts()
-            for source in facts.sources
         )
+
+    def settings_of(self, program: Program) -> set[int]:
+        """The places of the settings among the inputs of one of the three programs."""
+        count = len(self.first.invars) - len(self.read.outvars)
+        return set(range(len(program.invars) - count, len(program.invars)))
 
     def split(self, x: jax.Array) -> list[jax.Array]:
         return self.layout.split(x)

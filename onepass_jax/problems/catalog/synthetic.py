@@ -88,9 +88,8 @@ def gaussian_regression(
     w = vector("optimum", optimum, size)
     slope = None if noise_slope is None else vector("noise_slope", noise_slope, size)
     start = vector("init", init, size)
-    root, sigma = _input_covariance(h, eigenvectors)
-    source = IndependentDraws(Partial(_sample_regression, root, w, std, slope))
-    model = GaussianInputs(w, sigma, std, slope)
+    model = GaussianInputs(w, h, _basis(size, eigenvectors), std, slope)
+    source = IndependentDraws(Partial(sample_regression, model.root, w, std, slope))
     return assemble("Gaussian regression", start, linear_loss("squared"), source, model)
 
 
@@ -183,23 +182,29 @@ def _input_variances(eigenvalues: ArrayLike) -> np.ndarray:
 
 def _input_covariance(h: np.ndarray, eigenvectors: Eigenvectors) -> tuple[np.ndarray, np.ndarray]:
     """R with RR' = Σ, and Σ. Both are given by their diagonals if the inputs lie along the axes."""
-    if eigenvectors is None:
+    if (q := _basis(len(h), eigenvectors)) is None:
         return np.sqrt(h), h
-    require_room_for_matrices(len(h))
+    root = q * np.sqrt(h)
+    return root, root @ root.T
+
+
+def _basis(size: int, eigenvectors: Eigenvectors) -> np.ndarray | None:
+    if eigenvectors is None:
+        return None
+    require_room_for_matrices(size)
     if isinstance(eigenvectors, str):
         check_choice("eigenvectors", eigenvectors, ["random"])
         # NumPy's legacy generator is frozen, so checkpoints outlive an upgrade.
-        q, r = np.linalg.qr(np.random.RandomState(0).standard_normal((len(h), len(h))))
+        q, r = np.linalg.qr(np.random.RandomState(0).standard_normal((size, size)))
         q *= np.sign(np.diag(r))
     else:
-        q = square_matrix("eigenvectors", eigenvectors, len(h))
-        if np.abs(q.T @ q - np.eye(len(h))).max() > 1e-4:
+        q = square_matrix("eigenvectors", eigenvectors, size).copy()
+        if np.abs(q.T @ q - np.eye(size)).max() > 1e-4:
             raise InputError(
                 "The columns of eigenvectors must be orthogonal and of length 1, as those of "
                 "np.linalg.eigh(M)[1] or np.linalg.qr(M)[0] are."
             )
-    root = q * np.sqrt(h)
-    return root, root @ root.T
+    return q
 
 
 def squared_distance(w: jax.Array, x: jax.Array) -> jax.Array:
@@ -232,7 +237,7 @@ def _sample_mean(
     return _column(mean, shape) + _gaussian_inputs(std, key, shape)
 
 
-def _sample_regression(
+def sample_regression(
     std: jax.Array,
     w: jax.Array,
     noise_std: jax.Array,
@@ -255,7 +260,7 @@ def _sample_shifted(
     key: jax.Array,
     shape: tuple[int, ...],
 ) -> tuple[jax.Array, jax.Array]:
-    x, y = _sample_regression(std, w, noise_std, None, key, shape)
+    x, y = sample_regression(std, w, noise_std, None, key, shape)
     return x, y + shift
 
 

@@ -13,6 +13,7 @@ from onepass_jax import theory
 from onepass_jax.core.arrays import PyTree
 from onepass_jax.core.errors import InputError
 from onepass_jax.core.memory import require_memory
+from onepass_jax.problems.models.spectrum import Spectrum
 from onepass_jax.problems.truth.values import Truth, checked_matrices
 
 
@@ -124,6 +125,10 @@ class GradientModel(abc.ABC):
         Args:
             diagonal: Give them by their diagonals, or None if coordinates meet in the noise.
         """
+        return None
+
+    def spectrum(self, init: PyTree) -> Spectrum | None:
+        """The problem along H's eigenvectors, if they meet only in the excess risk."""
         return None
 
     def mirrored(self, examples: PyTree) -> PyTree | None:

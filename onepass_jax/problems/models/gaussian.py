@@ -11,6 +11,7 @@ import numpy as np
 from onepass_jax import theory
 from onepass_jax.problems.models.base import CurvatureFactor, GradientModel, as_matrix, checked
 from onepass_jax.problems.models.linear_loss import linear_curvature
+from onepass_jax.problems.models.spectrum import Spectrum
 from onepass_jax.problems.truth import Truth
 
 
@@ -89,6 +90,10 @@ class GaussianMean(GaussianLeastSquares):
     def hessian_square(self, middle: np.ndarray) -> np.ndarray:
         return middle
 
+    def spectrum(self, init: np.ndarray) -> Spectrum:
+        (ones, variances), zeros = self.diagonals, np.zeros(len(init))
+        return Spectrum(ones, init, self.mean, variances, zeros, zeros)
+
     def mirrored(self, examples: np.ndarray) -> np.ndarray:
         return 2 * self.mean - examples
 
@@ -97,19 +102,38 @@ class GaussianMean(GaussianLeastSquares):
         return theory.Curve(variance, np.zeros(len(examples)), variance, variance / 2)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class GaussianInputs(GaussianLeastSquares):
+class GaussianRegression(GaussianLeastSquares):
     """A regression with x ~ N(0, Σ), whose noise has the variance noise_std² + (noise_slope·x)².
 
     Attributes:
         weights: w*.
-        inputs: Σ, or its diagonal if it has nothing else.
+        eigenvalues: Of Σ.
+        basis: Its eigenvectors, as columns. None stands for the axes.
     """
 
     weights: np.ndarray
-    inputs: np.ndarray
+    eigenvalues: np.ndarray
+    basis: np.ndarray | None
     noise_std: float
-    noise_slope: np.ndarray | None = None
+    noise_slope: np.ndarray | None
+
+    @property
+    def root(self) -> np.ndarray:
+        """R with RR' = Σ, or its diagonal."""
+        return np.sqrt(self.eigenvalues) * (1 if self.basis is None else self.basis)
+
+    @functools.cached_property
+    def inputs(self) -> np.ndarray:
+        """Σ, or its diagonal if it has nothing else."""
+        return self.eigenvalues if self.basis is None else self.root @ self.root.T
+
+    @property
+    def efficient_limit(self) -> float:
+        return float(np.sum(self._noise_by_mode / self.eigenvalues**2))
+
+    def spectrum(self, init: np.ndarray) -> Spectrum:
+        h, start, optimum = self.eigenvalues, *map(self._along_modes, (init, self.weights))
+        return Spectrum(h, start, optimum, self._noise_by_mode, h**2, h)
 
     @functools.cached_property
     def truth(self) -> Truth:
@@ -123,10 +147,7 @@ class GaussianInputs(GaussianLeastSquares):
 
     @property
     def diagonals(self) -> tuple[np.ndarray, np.ndarray] | None:
-        variance, pull = self._noise
-        return (
-            (self.inputs, variance * self.inputs + 2 * pull**2) if self.inputs.ndim == 1 else None
-        )
+        return (self.eigenvalues, self._noise_by_mode) if self.basis is None else None
 
     @property
     def homoscedastic(self) -> bool:
@@ -158,3 +179,25 @@ class GaussianInputs(GaussianLeastSquares):
             return self.noise_std**2, np.zeros(len(sigma))
         pull = sigma * slope if sigma.ndim == 1 else sigma @ slope
         return self.noise_std**2 + slope @ pull, pull
+
+    @property
+    def _noise_by_mode(self) -> np.ndarray:
+        """The diagonal of G in the eigenbasis."""
+        if self.noise_slope is None:
+            return self.noise_std**2 * self.eigenvalues
+        variance, pull = self._noise
+        return variance * self.eigenvalues + 2 * self._along_modes(pull) ** 2
+
+    def _along_modes(self, vector: np.ndarray) -> np.ndarray:
+        return vector if self.basis is None else vector @ self.basis
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class GaussianInputs(GaussianRegression):
+    """A Gaussian regression that is given by arrays."""
+
+    weights: np.ndarray
+    eigenvalues: np.ndarray
+    basis: np.ndarray | None
+    noise_std: float
+    noise_slope: np.ndarray | None = None
