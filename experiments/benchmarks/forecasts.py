@@ -19,6 +19,7 @@ forecast(problem, tx, steps=[{steps}])
 print(time.perf_counter() - start)
 """
 AVERAGED, ADAM = "op.asgd(gain)", "optax.adam(gain)"
+POWER_LAW = "problems.power_law(10**9, capacity=2.0, source=1.0)"
 CASES = [  # what, the problem, the optimiser, the steps, the most seconds
     ("d = 10, averaged SGD", "spectrum(10)", AVERAGED, 10**8, 5),
     ("d = 10, Adam", "spectrum(10)", ADAM, 10**8, 5),
@@ -26,6 +27,7 @@ CASES = [  # what, the problem, the optimiser, the steps, the most seconds
     ("d = 100, a table of 2,000 rows, averaged SGD", "table(100)", AVERAGED, 10**8, 30),
     ("d = 10⁴, averaged SGD", "spectrum(10**4)", AVERAGED, 10**8, 60),
     ("d = 10⁴, Adam", "spectrum(10**4)", ADAM, 10**8, 60),
+    ("d = 10⁹, a power law, averaged SGD", POWER_LAW, AVERAGED, 10**9, 3),
 ]
 
 
@@ -33,9 +35,11 @@ def figures():
     for what, problem, tx, steps, most in CASES:
         script = SCRIPT.format(problem=problem, tx=tx, steps=steps)
         usage = measure_process([sys.executable, "-c", script])
-        yield Figure(f"to t = 10⁸, {what}", float(usage.stdout), "s", at_most=most)
-        if "10⁴" in what:
-            yield Figure(f"peak memory, {what}", usage.peak_mib, "MiB", at_most=1024)
+        horizon = "10⁹" if steps == 10**9 else "10⁸"
+        yield Figure(f"to t = {horizon}, {what}", float(usage.stdout), "s", at_most=most)
+        if "10⁴" in what or "10⁹" in what:
+            most = 1024 if "10⁴" in what else 500
+            yield Figure(f"peak memory, {what}", usage.peak_mib, "MiB", at_most=most)
 
 
 if __name__ == "__main__":

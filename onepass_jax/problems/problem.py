@@ -357,6 +357,6 @@ def _warn_of_an_ignored_key(
 
 
 def _ignores_key(sample: Sample) -> bool:
-    program = jax.make_jaxpr(lambda key: sample(key))(jax.random.key(0)).jaxpr
+    program = jax.make_jaxpr(lambda key: sample(key))(jax.random.key(0, impl="threefry2x32")).jaxpr
     read = [*program.outvars, *(value for step in program.eqns for value in step.invars)]
     return not any(value is program.invars[0] for value in read)

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import scipy.stats
 
+import onepass_jax as op
 from onepass_jax.problems.sources.sampling import normal, sample_each, threefry
 
 SIZE = 2_000_000
@@ -89,3 +90,19 @@ def test_a_users_sampler_gives_what_jax_gives_for_each_key(sample, x64, partitio
         # The arithmetic of a sampler such as gamma's rounds as XLA happens to fuse it.
         rtol = 1e-5 if sample is unusual and theirs.dtype.kind == "f" else 0
         np.testing.assert_allclose(ours, theirs, rtol=rtol, strict=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", ["sample", "sample_block"])
+def test_a_poisson_sampler_runs_when_the_default_keys_are_rbg(way):
+    def sample(key, shape=()):
+        return jax.random.poisson(key, 3.0, shape).astype(float)
+
+    with jax.default_prng_impl("rbg"):
+        problem = op.Problem(
+            loss=lambda w, x: (w - x) ** 2 / 2, init=0.0, samples=2**14, **{way: sample}
+        )
+        options = {"steps": 100, "runs": 128, "key": jax.random.key(0), "forecast": True}
+        result = op.study(problem, op.sgd(op.gains.inverse_time()), **options)["method"]
+    assert result.forecast is not None, result.no_forecast_because
+    assert abs(result.measured - 3) < 5 * result.stderr

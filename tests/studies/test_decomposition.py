@@ -7,7 +7,7 @@ import pytest
 
 import onepass_jax as op
 from onepass_jax.studies import decompose_error
-from onepass_jax.studies.decomposition.early_stopping import Sample
+from onepass_jax.studies.decomposition.early_stopping import TrainingSet
 
 H, N = np.array([1.0, 0.5, 0.1]), 100
 PROBLEM = op.problems.gaussian_regression(H)
@@ -95,5 +95,5 @@ def test_examples_are_drawn_at_the_highest_precision():
 
     problem = op.Problem(loss=lambda w, x: (w - x) ** 2 / 2, sample=sample, init=0.0)
     seen.clear()
-    Sample.draw(problem, jax.random.key(0), 4)
+    TrainingSet.draw(problem, jax.random.key(0), 4)
     assert seen == {"highest"}

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 import onepass_jax as op
-from onepass_jax.studies.results.exports import Summary
+from onepass_jax.studies.results.exports import StudyTable
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
 MEAN, KEY = op.problems.gaussian_mean(), jax.random.key(0)
@@ -186,14 +186,14 @@ def test_frames_hold_the_metrics_under_names_of_their_own(result):
 
 @given(st.text("ab_*`|\\[]()<>&$~!#:", min_size=1, max_size=8))
 def test_a_name_stays_text_in_markdown(name):
-    text = Summary.of_data("", [["method", "t"], [name, "1"]], {}).to_markdown()
+    text = StudyTable.of_data("", [["method", "t"], [name, "1"]], {}).to_markdown()
     tokens = MarkdownIt().enable(["table", "strikethrough"]).parse(text)
     cell = [token.children for token in tokens if token.type == "inline"][2]
     assert [(part.type, part.content) for part in cell] == [("text", name)]
 
 
 def test_a_name_stays_text_in_latex():
-    text = Summary.of_data("", [["t·MSE"], [r"[a_b] 5% & \x|"]], {}).to_latex()
+    text = StudyTable.of_data("", [["t·MSE"], [r"[a_b] 5% & \x|"]], {}).to_latex()
     assert r"t$\cdot$MSE" in text
     assert r"{[}a\_b{]} 5\% \& \textbackslash{}x\textbar{}" in text
 
