@@ -34,6 +34,17 @@ def vector(name: str, value: ArrayLike, size: int) -> np.ndarray:
     return np.broadcast_to(array, size).copy()
 
 
+def matrix(name: str, value: ArrayLike, shape: tuple[int, ...]) -> np.ndarray:
+    """Finite numbers of this shape, or one repeated."""
+    array = np.asarray(value, np.float64)
+    if array.shape not in ((), shape) or not np.isfinite(array).all():
+        found = f"has the shape {array.shape}" if np.isfinite(array).all() else "is not finite"
+        raise InputError(
+            f"{name} must be one finite number or have the shape {shape}, but {found}."
+        )
+    return np.broadcast_to(array, shape).copy()
+
+
 def flatten(params: PyTree) -> np.ndarray:
     """A pytree as one float64 vector, in the order of `ravel_pytree`."""
     return np.concatenate([np.ravel(np.asarray(x, np.float64)) for x in jax.tree.leaves(params)])

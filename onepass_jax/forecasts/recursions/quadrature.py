@@ -68,7 +68,8 @@ class GaussianQuadrature(ApproximateRecursion):
             variance = self._at_optimum
             if self._random_inputs:
                 shares = h * (now.mean[0] ** 2 + np.abs(now.covariance[0, 0]))
-                variance = variance + h * np.maximum(shares.sum() - shares, 0)
+                shares = shares.reshape(-1, self.problem.model.outputs)  # each has its own residual
+                variance = variance + h * np.maximum(shares.sum(axis=0) - shares, 0).ravel()
             noise, rule = np.sqrt(variance / self.batch_size), self._rules[closure.which]
             cloud = points.cloud(start.origin + now.mean, now.covariance, closure)
             found = self._compiled(clock, cloud, rule, start.origin[0], h, noise)

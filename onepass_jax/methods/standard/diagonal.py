@@ -31,10 +31,10 @@ class DiagonalMethods(StandardMethods):
 
     @property
     def _examples_for_h(self) -> float:
-        return len(self._h) + 2 if not self._model.additive_noise else 1
+        return len(self._h) / self._model.outputs + 2 if not self._model.additive_noise else 1
 
     @functools.cached_property
     def _stable_gain(self) -> float:
-        largest = self._spectrum[-1]
-        single = 2 * largest + self._h.sum() if not self._model.additive_noise else largest
+        largest, total = self._spectrum[-1], self._h.sum() / self._model.outputs
+        single = 2 * largest + total if not self._model.additive_noise else largest
         return float(self._batch_size / (single + (self._batch_size - 1) * largest))

@@ -214,10 +214,11 @@ class StandardMethods:
             steps = np.unique([round_up(t) for t in np.geomspace(1, reach, 80)])
             steps = steps[(steps >= self._statistical_onset) & (steps <= affordable)]
             if len(steps):
+                k = self._model.outputs  # a kth of the risk adds to the noise of each
                 curve = theory.sgd_curve(
-                    *(self._h, self._g, self._error),
+                    *(self._h, k * self._g, self._error),
                     steps=steps,
-                    batch_size=self._batch_size,
+                    batch_size=k * self._batch_size,
                     random_inputs=not self._model.additive_noise,
                     **options,
                 )

@@ -11,14 +11,15 @@ import scipy.stats
 from jax.tree_util import Partial
 from numpy.typing import ArrayLike
 
-from onepass_jax.core.errors import InputError, check_choice
+from onepass_jax.core.errors import InputError, check_choice, check_count
 from onepass_jax.core.matrices import square_matrix
 from onepass_jax.core.numbers import check_number
 from onepass_jax.problems.models.base import KnownTruth
 from onepass_jax.problems.models.gaussian import GaussianInputs, GaussianMean
-from onepass_jax.problems.models.linear_loss import linear_curvature, linear_loss
+from onepass_jax.problems.models.linear_loss import linear_curvature, linear_loss, outputs_loss
+from onepass_jax.problems.models.outputs import GaussianOutputs
 from onepass_jax.problems.models.quantile import QuantileCorner
-from onepass_jax.problems.parameters import vector
+from onepass_jax.problems.parameters import matrix, vector
 from onepass_jax.problems.problem import Problem, assemble
 from onepass_jax.problems.sources.kinds import IndependentDraws
 from onepass_jax.problems.sources.sampling import fast_key, normal
@@ -59,6 +60,7 @@ def gaussian_regression(
     eigenvalues: ArrayLike,
     *,
     eigenvectors: Eigenvectors = None,
+    outputs: int | None = None,
     noise_std: float = 1.0,
     noise_slope: ArrayLike | None = None,
     optimum: ArrayLike = 1.0,
@@ -73,6 +75,9 @@ def gaussian_regression(
         eigenvectors: Of Σ, as the columns of an orthogonal matrix; or `"random"`, for one that
             is the same at every call. The default is the axes, which flatters methods that scale
             each parameter by itself.
+        outputs: k, for a d × k matrix of parameters, which Muon and Shampoo treat as one. The
+            loss is summed over k targets, each with noise of its own, so H = Σ ⊗ I. `optimum`
+            and `init` are then numbers or d × k matrices.
         noise_std: σ.
         noise_slope: v, which makes the noise heteroscedastic, so that G is no multiple of H.
         optimum: w*.
@@ -82,13 +87,22 @@ def gaussian_regression(
         >>> problem = gaussian_regression([1.0, 0.5, 0.1])
         >>> round(float(np.trace(problem.efficient_covariance)), 6)  # σ² tr H⁻¹
         13.0
+        >>> gaussian_regression([1.0, 0.5, 0.1], outputs=2).optimum.shape
+        (3, 2)
     """
     h = _input_variances(eigenvalues)
     size, std = len(h), _noise("noise_std", noise_std, 1)[0]
-    w = vector("optimum", optimum, size)
     slope = None if noise_slope is None else vector("noise_slope", noise_slope, size)
-    start = vector("init", init, size)
-    model = GaussianInputs(w, h, _basis(size, eigenvectors), std, slope)
+    basis = _basis(size, eigenvectors)
+    if outputs is not None:
+        shape = size, check_count("outputs", outputs)
+        w, start = matrix("optimum", optimum, shape), matrix("init", init, shape)
+        first = GaussianInputs(w[:, 0], h, basis, std, slope)
+        source = IndependentDraws(Partial(_sample_outputs, first.root, w, std, slope))
+        loss = outputs_loss("squared")
+        return assemble("Gaussian regression", start, loss, source, GaussianOutputs(first, w))
+    w, start = vector("optimum", optimum, size), vector("init", init, size)
+    model = GaussianInputs(w, h, basis, std, slope)
     source = IndependentDraws(Partial(sample_regression, model.root, w, std, slope))
     return assemble("Gaussian regression", start, linear_loss("squared"), source, model)
 
@@ -250,6 +264,21 @@ def sample_regression(
     if slope is not None:
         noise_std = jnp.hypot(noise_std, jnp.sum(_column(slope, shape) * x, axis=0))
     return x, jnp.sum(_column(w, shape) * x, axis=0) + noise_std * numbers[0]
+
+
+def _sample_outputs(
+    std: jax.Array,
+    w: jax.Array,
+    noise_std: jax.Array,
+    slope: jax.Array | None,
+    key: jax.Array,
+    shape: tuple[int, ...],
+) -> tuple[jax.Array, jax.Array]:
+    numbers = normal(key, (sum(w.shape), *shape))
+    x = _scaled(std, numbers[: len(w)])
+    if slope is not None:
+        noise_std = jnp.hypot(noise_std, jnp.sum(_column(slope, shape) * x, axis=0))
+    return x, _scaled(w.T, x) + noise_std * numbers[len(w) :]
 
 
 def _sample_shifted(

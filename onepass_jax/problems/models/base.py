@@ -106,6 +106,11 @@ class GradientModel(abc.ABC):
         return False
 
     @property
+    def outputs(self) -> int:
+        """Of a linear model: how many scores share an example's inputs, on the last axis of w."""
+        return 1
+
+    @property
     def curvature(self) -> CurvatureFactor | None:
         """The form of an example's Hessian, if the model is linear."""
         return None

@@ -58,7 +58,7 @@ class GaussianLeastSquares(GradientModel):
             return None
         return GaussianGradient(matrices[0].copy(), matrices[1].copy(), not self.additive_noise)
 
-    def sgd_curve(self, start: np.ndarray, options: Mapping[str, Any]) -> theory.Curve:
+    def sgd_curve(self, start: np.ndarray, options: Mapping[str, Any]) -> theory.Curve | None:
         diagonals = self.diagonals if np.ndim(options.get("matrix", 1)) < 2 else None
         h, g = diagonals or self.truth[1:3]
         error = start - self.optimum
