@@ -77,6 +77,17 @@ def text() -> Iterator[Figure]:
         yield Figure(f"{name}: auto over asgd", seconds["auto"] / seconds["asgd"], at_most=4)
 
 
+def many_classes() -> Iterator[Figure]:
+    """Whole numbers that depend on the columns, taken as classes."""
+    rng = np.random.default_rng(0)
+    X = rng.standard_normal((5000, 3))
+    y = np.argsort(np.argsort(X @ [1.2, 0.8, 0.5] + rng.standard_normal(5000))) * 900 // 5000
+    peer = functools.partial(LogisticRegression().fit, X, y)
+    seconds = best_seconds({"ours": functools.partial(op.fit, X, y, loss="log"), "peer": peer})
+    ratio = seconds["ours"] / seconds["peer"]
+    yield Figure("900 classes on 5,000 × 3 rows: auto over LogisticRegression", ratio, at_most=2)
+
+
 def memory() -> Iterator[Figure]:
     def peak(chunks: int) -> int:
         tracemalloc.start()
@@ -98,6 +109,7 @@ CASES = {
     "123": lambda: against_batch("Gaussian, d = 123", gaussian(123)),
     "ijcnn1": lambda: against_batch("ijcnn1 resampled, d = 22", resampled("ijcnn1")),
     "a9a": lambda: against_batch("a9a resampled, d = 123", resampled("a9a")),
+    "classes": many_classes,
     "memory": memory,
 }
 

@@ -158,7 +158,7 @@ class Auto(Learner[AutoState]):
         offsets = offsets_of(X, columns) if settings.fit_intercept else np.zeros(0)
         if len(offsets):
             columns = profile(less_offsets(head, offsets).csr)
-        state.wide = Wide.blank(settings, state.prior, intercept, columns, offsets, head.size)
+        state.wide = Wide.blank(settings, loss, state.prior, intercept, columns, offsets, head.size)
         return cls(settings, loss, state)
 
     @classmethod
@@ -202,7 +202,9 @@ class Auto(Learner[AutoState]):
         mass: float,
     ) -> None:
         state, settings = self.state, self.settings
-        state.wide = Wide.blank(settings, state.prior, theta[0], columns, offsets, HEAD_ROWS)
+        state.wide = Wide.blank(
+            settings, self.loss, state.prior, theta[0], columns, offsets, HEAD_ROWS
+        )
         Wide(settings, self.loss, state.prior, state.wide).absorb(theta, hessian, rows, mass)
         self._take_rule()
 

@@ -6,6 +6,8 @@ several it is the class's index: the log loss is then softmax, and the others on
 
 from typing import Any, NamedTuple, Self, TypeAlias
 
+import numpy as np
+
 from onepass_jax.core.arrays import Array
 from onepass_jax.core.losses import Log, ScalarLoss, scalar_loss
 
@@ -25,6 +27,11 @@ class Loss(NamedTuple):
     @property
     def softmax(self) -> bool:
         return self.scalar.is_logistic and self.outputs > 1
+
+    @property
+    def has_many_classes(self) -> bool:
+        """Whether it is a softmax in which a class hardly feels any one of the others."""
+        return self.softmax and self.outputs >= 32
 
     def smoothed(self, rounding: Rounding) -> Self:
         """A loss with curvature: its corner, if it has one, rounded over this distance."""
@@ -47,6 +54,8 @@ class Loss(NamedTuple):
         return function((z - y) / self.rounding, y) * self.rounding ** (1 - order)
 
     def value(self, z: Array, y: Array) -> Array:
+        if self.softmax and isinstance(z, np.ndarray) and z.ndim == 2:
+            return softmax_losses(z, np.asarray(y))[0]
         if self.softmax:
             return -(log_softmax(z) * (self.targets(z, y) > 0)).sum(-1)
         values = self._derivative(0, z, y)
@@ -85,6 +94,15 @@ class Loss(NamedTuple):
         if self.softmax:
             move = move - (curvature * move).sum(-1, keepdims=True)
         return curvature * move
+
+
+def softmax_losses(z: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's loss and its probabilities, with no other array as large as z."""
+    odds = z - z.max(1, keepdims=True)
+    own = odds[np.arange(len(z)), y.astype(np.intp)]
+    total = np.exp(odds, out=odds).sum(1)
+    odds *= 1 / total[:, None]
+    return np.log(total) - own, odds
 
 
 def log_softmax(z: Array) -> Array:

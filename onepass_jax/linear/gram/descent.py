@@ -9,6 +9,7 @@ import numpy as np
 from onepass_jax.linear.common import grams
 from onepass_jax.linear.common.design import AnyMatrix, Design
 from onepass_jax.linear.common.losses import Loss
+from onepass_jax.linear.gram.scored import scored
 
 _MOST_STEPS = 60  # a guard only: a solve takes a few
 _STALE = 12  # iterations of one solve, after which the preconditioner is worth making again
@@ -27,6 +28,8 @@ class Quadratic(NamedTuple):
     hessian: AnyMatrix
 
     def bend(self, step: np.ndarray) -> np.ndarray:
+        if isinstance(self.hessian, np.ndarray) and not self.hessian.diagonal().any():
+            return np.zeros_like(step)  # no row has been folded in
         return (self.hessian @ step.ravel()).reshape(step.shape)
 
     def moved(self, step: np.ndarray) -> "Quadratic":
@@ -57,10 +60,14 @@ class Descent:
     ) -> None:
         self.past, self.rows, self.loss, self.penalty = past, rows, loss, penalty
         self._added = np.broadcast_to(penalty + damping, past.theta.shape).ravel()
-        self.z = rows.scores(past.theta, loss)
-        self.last_move = np.zeros_like(self.z)  # of the scores
+        self.go_to(past)
+        self.last_step = np.zeros_like(past.theta)
         self.left = np.inf  # what the last step promised to save, or 0 if it was the last needed
-        self._solver: grams.Solver | None = None
+        self._solver: grams.ConjugateGradients | None = None
+
+    @property
+    def z(self) -> np.ndarray:
+        return self.at.z
 
     @property
     def price(self) -> float:
@@ -86,15 +93,18 @@ class Descent:
         rows, past = self.rows, self.past.hessian
         if not rows.size:
             return past
-        return past + grams.hessian(rows.X, self.loss, rows.weights, self._curvature())
-
-    def _curvature(self) -> np.ndarray:
-        return self.loss.curvature(self.z, self.rows.y)
+        return past + grams.hessian(rows.X, self.loss, rows.weights, self.at.curvature)
 
     @property
-    def solver(self) -> grams.Solver:
-        if self._solver is None:
+    def solver(self) -> grams.ConjugateGradients:
+        if self._solver is not None:
+            return self._solver
+        if (blocks := self.at.class_blocks()) is None:
             self._solver = grams.Solver(self.hessian(), self._added, self.loss)
+        else:
+            places = np.arange(self.past.theta.size).reshape(self.past.theta.shape).T
+            blocks = blocks + self.past.hessian[places[:, :, None], places[:, None]]
+            self._solver = grams.ClassSolver(blocks, self._added, self.loss)
         return self._solver
 
     def inverse_times(
@@ -104,7 +114,8 @@ class Descent:
 
         Unless it is `exact`, the vector is a gradient, and is no more accurate than the cost.
         """
-        if self._solver is not None and self._solver.iterations > _STALE and self.rows.size:
+        is_stale = self._solver is not None and self._solver.iterations > _STALE
+        if self.rows.size and (is_stale or self.at.class_blocks() is not None):
             self._solver = None
         solver = self.solver
         times = self._times(self._added + grams.DAMPING * solver.scale**2)
@@ -113,12 +124,10 @@ class Descent:
 
     def _times(self, added: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
         """The product of a flat vector with the Hessian at θ plus diag(`added`)."""
-        rows, curvature, transposed = self.rows, self._curvature(), self.rows.X.T
 
         def times(flat: np.ndarray) -> np.ndarray:
-            bent = self.loss.bend(curvature, rows.X @ flat.reshape(self.past.theta.shape))
-            held = transposed @ (rows.weights[:, None] * bent)
-            return self.past.hessian @ flat + held.ravel() + added * flat
+            move = flat.reshape(self.past.theta.shape)
+            return (self.past.bend(move) + self.at.hessian_times(move)).ravel() + added * flat
 
         return times
 
@@ -133,21 +142,24 @@ class Descent:
         return lambda g: (forces @ (vectors @ (g.ravel() @ moves @ vectors))).reshape(g.shape)
 
     def go_to(self, past: Quadratic) -> None:
-        self.past, self.z = past, self.rows.scores(past.theta, self.loss)
+        self.past = past
+        self.at = scored(self.rows, self.loss, self.rows.scores(past.theta, self.loss))
 
     def _advance(self, step: np.ndarray, lengths: np.ndarray, least_saving: float) -> float:
         """Move by the first of `lengths` that saves its share of `least_saving`, and return it."""
         past, rows, loss = self.past, self.rows, self.loss
         slope = np.vdot(past.gradient + self.penalty * past.theta, step)
         stiffness = np.vdot(past.bend(step) + self.penalty * step, step) / 2
-        move, before = rows.X @ step, loss.value(self.z, rows.y)
+        move, before = rows.X @ step, self.at.values
         roundoff = _ROUNDOFF * (rows.weights @ abs(before))
         for length in lengths:
-            after = loss.value(self.z + length * move, rows.y)
-            change = length * slope + length**2 * stiffness + rows.weights @ (after - before)
+            trial = scored(rows, loss, self.z + (move if length == 1 else length * move))
+            change = length * slope + length**2 * stiffness + rows.weights @ (trial.values - before)
             if change < roundoff - length * least_saving:
-                self.go_to(past.moved(length * step))
-                self.last_move = length * move
+                self.last_step = length * step
+                self.past, self.at = past.moved(self.last_step), trial
+                if not loss.softmax:  # its scores may have to be capped
+                    self.go_to(self.past)
                 return length
         return 0.0
 
@@ -160,14 +172,14 @@ class Descent:
                 return
 
     def _gradient(self) -> np.ndarray:
-        past, rows = self.past, self.rows
-        pulls = rows.weights[:, None] * self.loss.slope(self.z, rows.y)
-        return past.gradient + rows.X.T @ pulls + self.penalty * past.theta
+        return self.past.gradient + self.at.gradient() + self.penalty * self.past.theta
 
     def step(self, tolerance: float) -> float:
         """A step of Newton's method. Returns its decrement, which is twice what it promised."""
         gradient = self._gradient()
-        step = -self.inverse_times(gradient, tolerance)
+        step = -self.inverse_times(gradient, max(tolerance, self.at.least_tolerance))
+        if np.vdot(gradient, tempered := self.at.tempered(step)) < 0:
+            step = tempered
         decrement = -float(np.vdot(gradient, step))
         return decrement if self._advance(step, _LENGTHS, _ARMIJO * decrement) else 0.0
 
@@ -184,12 +196,10 @@ class Descent:
 
     def run(self, goal: float, tolerance: float) -> None:
         """Step until the decrement is under `goal`, where one standard error is about 1."""
-        weights, y, usual = self.rows.weights, self.rows.y, self.loss.scalar.dispersion
         for _ in range(_MOST_STEPS):
             self.left = self.step(tolerance) / 2
             # Targets may be less noisy than the loss supposes, as they are in small units.
-            noise = weights @ np.square(self.loss.slope(self.z, y)).sum(1)
-            dispersion = np.fmin(noise / (weights @ self._curvature().sum(1)), usual)
+            dispersion = np.fmin(self.at.dispersion(), self.loss.scalar.dispersion)
             if 2 * self.left <= goal * max(dispersion, _ROUNDOFF):
                 self.left *= self.solver.gave_up
                 return

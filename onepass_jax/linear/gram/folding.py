@@ -25,7 +25,7 @@ def split(descent: Descent, keep: int) -> tuple[Design, Easy]:
     spread = loss.scalar.dispersion * (rows.weights @ rows.weights) / rows.weights.sum()
     blur = _blur(descent) * np.sqrt(spread)
     reach = hardness.with_pull(blur, loss.slope(z, rows.y), rows.weights / spread)
-    reach += abs(descent.last_move)
+    reach += abs(rows.X @ descent.last_step)
     scores = rows.weights * hardness.hardness(loss, z, rows.y, reach)
     order = np.argsort(-scores, kind="stable")
     kept, easy = np.sort(order[:keep]), np.sort(order[keep:])

@@ -43,6 +43,7 @@ class Gram(SecondOrderRule):
         super().__init__(settings, loss, prior)
         self.state = state
         self._answered: Descent | None = None  # until the state changes
+        self._near: np.ndarray | None = None  # likewise: the last answer, for another penalty
         shape = (1 + self.width, loss.outputs)
         check_shapes(
             {
@@ -132,7 +133,7 @@ class Gram(SecondOrderRule):
     def _learn(self, rows: Rows) -> float:
         """Take up to `room` rows in `limits`. Returns their weighted losses before learning."""
         self.grow(min(rows.width, limits.widest(self.loss.outputs)))
-        state, self._answered = self.state, None
+        state, self._answered, self._near = self.state, None, None
         centre = state.centre.copy()
         centre[0] = not self.settings.fit_intercept  # a column of zeros moves no intercept
         new = Design.of(rows, len(centre), dense=self._is_dense).less(centre)
@@ -168,7 +169,8 @@ class Gram(SecondOrderRule):
         """A level's first rows would send its weight far off. A `steady` descent holds it back."""
         scalar, ridge = self.loss.scalar, self._ridge(rows, past.theta)
         penalty = np.maximum(self.penalty(self.mass), ridge * steady)
-        penalty[0] = 0
+        # Of many classes, some have yet to come, and their intercepts would fall without end.
+        penalty[0] = steady and self.loss.has_many_classes and self.settings.fit_intercept
         if scalar.is_quadratic:
             z = rows.scores(past.theta, self.loss)
             past = past.folded(
@@ -183,7 +185,7 @@ class Gram(SecondOrderRule):
 
     def _run(self, descent: Descent, goal: float, tolerance: float) -> Descent:
         used = np.count_nonzero(self.state.entries) or 1
-        descent.run(goal * used * self.loss.outputs, tolerance)
+        descent.run(max(goal, descent.at.least_goal) * used * self.loss.outputs, tolerance)
         return descent
 
     def _end_block(self) -> None:
@@ -210,6 +212,8 @@ class Gram(SecondOrderRule):
     def _solve_and_pick(self, keep: int) -> folding.Easy | None:
         """Move θ to the minimum, and take out the held rows that are not the `keep` hardest."""
         state = self.state
+        if self.loss.has_many_classes and state.rows < min(keep, 4 * state.solved_rows):
+            return None  # with nothing to fold, a solve serves only the progressive loss
         descent = self._descent(state.past, state.held, state.rounding, steady=True)
         state.past, state.held = descent.past, descent.rows
         # Least squares is solved only so that the progressive loss is that of a recent estimate.
@@ -221,7 +225,8 @@ class Gram(SecondOrderRule):
         return easy
 
     def forget(self, share: float, span: int) -> None:
-        state, (theta, value, gradient, hessian), self._answered = self.state, self.state.past, None
+        state, (theta, value, gradient, hessian) = self.state, self.state.past
+        self._answered = self._near = None
         state.past = Quadratic(theta, share * value, share * gradient, share * hessian)
         state.held, *state.fresh = (part.scaled(share) for part in (state.held, *state.fresh))
         state.sample.parts = [part.scaled(share) for part in state.sample.parts]
@@ -240,7 +245,9 @@ class Gram(SecondOrderRule):
     def _minimum(self) -> Descent:
         """With the true penalty alone, and a hinge that ends 125 times sharper."""
         past, rows, rounding = self.state.past, self._unfolded(), self.state.rounding
-        if self.state.fresh and not self.loss.scalar.is_quadratic:
+        if self._near is not None:
+            past = past.moved(self._near - past.theta)
+        elif self.state.fresh and not (self.loss.scalar.is_quadratic or self.loss.has_many_classes):
             past = self._run(self._descent(past, rows, rounding, steady=True), *_ROUGHLY).past
         for _ in range(3 if self.loss.scalar.has_corner else 0):
             past = self._run(self._descent(past, rows, rounding, steady=False), *_ROUGHLY).past
@@ -252,7 +259,7 @@ class Gram(SecondOrderRule):
         rows = descent.rows
         least = float(rows.weights @ self.loss.scalar.least_value(rows.y))
         folded = max(descent.past.value - (self.state.least - least), 0)
-        held = float(rows.weights @ descent.loss.value(descent.z, rows.y)) - least
+        held = float(rows.weights @ descent.at.values) - least
         return folded + held + descent.price
 
     def _audited(self) -> tuple[Descent, float]:
@@ -265,6 +272,7 @@ class Gram(SecondOrderRule):
 
     def answer(self) -> Answer:
         descent, excess = self._audited()
+        self._near = descent.past.theta if self.prior is not None else None
         # An exact fit leaves only rounding in the cost.
         cost = max(self._cost(descent), 1e-12 * descent.scale, np.finfo(float).tiny)
         gap = float((excess + descent.left) / cost)
@@ -278,7 +286,9 @@ class Gram(SecondOrderRule):
 
     def inverse_times(self, vector: np.ndarray, hessian: np.ndarray) -> np.ndarray:
         """With the Hessian at the first pass's answer."""
-        self._answered = self._answered or self._audited()[0]
+        if self._answered is None:
+            self._near = None  # which a resumed fit would lack
+            self._answered = self._audited()[0]
         vector = np.r_[vector[:1] * self.settings.fit_intercept, vector[1:]]
         return self._answered.afresh().inverse_times(vector, _EXACTLY[1])
 
@@ -310,7 +320,7 @@ class Gram(SecondOrderRule):
 
     def recentre(self, theta: np.ndarray) -> None:
         """Tilt the quadratic so that `theta`, found by other means, is the minimum."""
-        state, self._answered = self.state, None
+        state, self._answered, self._near = self.state, None, None
         rows, loss = self._unfolded(), self.loss.smoothed(state.rounding)
         gradient = rows.X.T @ (rows.weights[:, None] * loss.slope(rows.scores(theta, loss), rows.y))
         gradient += self.penalty(state.mass) * theta

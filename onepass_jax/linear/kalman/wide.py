@@ -52,6 +52,7 @@ class Wide(SecondOrderRule):
     @staticmethod
     def blank(
         settings: Settings,
+        loss: Loss,
         prior: Prior | None,
         intercept: np.ndarray,
         columns: Profile,
@@ -67,7 +68,9 @@ class Wide(SecondOrderRule):
         table = np.zeros((len(precision), 2, len(intercept)))
         table[:, 1], table[block] = 1 / precision[:, None], 0
         inside = np.r_[max(typical, least), precision[block]]
-        variances = np.r_[maths.INTERCEPT_VARIANCE * settings.fit_intercept, 1 / inside[1:]]
+        # Among many classes a wide prior would throw an intercept far at each class's first row.
+        spread = 1.0 if loss.has_many_classes else maths.INTERCEPT_VARIANCE
+        variances = np.r_[spread * settings.fit_intercept, 1 / inside[1:]]
         return WideState(
             table=table,
             block=block,
