@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from onepass_jax.linear.newton import maths
-from onepass_jax.linear.newton.audit import Remainders
+from onepass_jax.linear.newton.audit import remainders_of
 from onepass_jax.linear.newton.narrow import Narrow
 
 _MOST_STEPS, _MOST_HALVINGS = 60, 40  # guards only
@@ -38,7 +38,7 @@ class Path:
         self._least = state.sample.least if state.sample else 0.0
         self._remainders = None
         if state.sample is not None and len(state.sample.rows.y):
-            self._remainders = Remainders(state.sample, rule.loss, state.summary.rounding)
+            self._remainders = remainders_of(state.sample, rule.loss, state.summary.rounding)
             self._counts = 1 + state.sample.others
         theta, hessian = state.summary.theta, state.summary.hessian
         blank = Point(theta, 0.0, theta, hessian, hessian)
@@ -53,14 +53,14 @@ class Path:
             # A remainder below 0 that stood for many could bend the cost down without end.
             counts = np.where(values > 0, self._counts, 1)
             losses = losses + counts @ values
-            gradient = gradient + self._remainders.rows.X.T @ (counts[:, None] * slopes)
+            gradient = gradient + self._remainders.summed(counts, slopes)
         return Point(theta, float(losses), gradient, near.folded, near.held)
 
     def _folded_hessian(self, theta: np.ndarray) -> np.ndarray:
         """Where a remainder bends down it counts as straight, which keeps this positive."""
         if self._remainders is None:
             return self._summary.hessian
-        rows, loss = self._remainders.rows, self._loss
+        rows, loss = self._remainders, self._loss
         curvature = loss.curvature(loss.scalar.capped(rows.scores(theta)), rows.y)
         now, then = (
             (h * (1 - h) if loss.softmax else h).sum(1)

@@ -171,12 +171,12 @@ class Descent:
             if not step.any() or not self._advance(step, _LENGTHS[:1], 1.0):
                 return
 
-    def _gradient(self) -> np.ndarray:
+    def gradient(self) -> np.ndarray:
         return self.past.gradient + self.at.gradient() + self.penalty * self.past.theta
 
     def step(self, tolerance: float) -> float:
         """A step of Newton's method. Returns its decrement, which is twice what it promised."""
-        gradient = self._gradient()
+        gradient = self.gradient()
         step = -self.inverse_times(gradient, max(tolerance, self.at.least_tolerance))
         if np.vdot(gradient, tempered := self.at.tempered(step)) < 0:
             step = tempered
@@ -188,7 +188,7 @@ class Descent:
 
         The true saving is then far larger, along columns that rounding can hardly tell apart.
         """
-        gradient = self._gradient()
+        gradient = self.gradient()
         step = self.inverse_times(gradient, 1e-3)
         decrement = float(np.vdot(gradient, step))
         damped = grams.DAMPING * np.square(self.solver.scale * step.ravel()).sum()

@@ -265,10 +265,7 @@ class Gram(SecondOrderRule):
     def _audited(self) -> tuple[Descent, float]:
         """The minimum, corrected by the sample; and the excess cost that is probably left."""
         descent, sample = self._minimum(), self.state.sample
-        if not sample.parts:
-            return descent, 0.0
-        small = LARGE_GAP / 50 * self._cost(descent)
-        return descent, audit.correct(descent, sample, lambda at: self._run(at, *_EXACTLY), small)
+        return descent, audit.correct(descent, sample) if sample.parts else 0.0
 
     def answer(self) -> Answer:
         descent, excess = self._audited()

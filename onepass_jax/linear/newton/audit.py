@@ -1,7 +1,7 @@
 """The answer of block proximal Newton: corrected by a sample of the folded rows, and judged.
 
-A folded row's remainder is its loss less the quadratic that replaced it. The sample estimates the
-sum of all the remainders, which corrects θ. The noise of that estimate says how far off θ still is.
+`common/audit.py` makes the correction. This adds a second opinion on a fit that is all but perfect,
+and names the cause of a large gap.
 """
 
 import functools
@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import scipy
 
+from onepass_jax.linear.common import audit
 from onepass_jax.linear.common.hardness import folded_curvature
 from onepass_jax.linear.common.learner import LARGE_GAP
 from onepass_jax.linear.common.losses import Loss
@@ -20,7 +21,6 @@ from onepass_jax.linear.newton.maths import Rule, Summary
 from onepass_jax.linear.newton.sample import Sample
 
 _NEGLIGIBLE = 1e-3  # of the cost: a correction that saves less needs no new Hessian
-_MOST_STEPS = 8
 _OVERSTATED = 5e-3  # of the cost: if the quadratic is too high by this, a second opinion is sought
 _NEAR_PERFECT = 0.01  # of the cost with no features
 _CLEARLY = 3.0  # times its own noise, which the second opinion must save to be heeded
@@ -47,37 +47,24 @@ class _Minimum(NamedTuple):
     overstated: float = 0.0  # and by how much their quadratics exceed their losses
 
 
-class Remainders:
-    """Of the sampled rows, as a function of θ."""
+def remainders_of(sample: Sample, loss: Loss, rounding: np.ndarray) -> audit.Remainders:
+    folds, (X, y, weights, offset) = sample.folds, sample.rows
+    then, z = loss.smoothed(folds.rounding[:, None]), folds.z
+    curvature = folded_curvature(then, z, y, np.sqrt(3 * folds.variance))
+    quadratics = z, then.value(z, y), then.slope(z, y), curvature
+    return audit.Remainders(
+        loss.smoothed(rounding), X, y, weights, offset, sample.others, *quadratics
+    )
 
-    def __init__(self, sample: Sample, loss: Loss, rounding: np.ndarray) -> None:
-        self.rows, self.loss, folds = sample.rows, loss.smoothed(rounding), sample.folds
-        then, y = loss.smoothed(folds.rounding[:, None]), sample.rows.y
-        self._z = z = folds.z
-        self._value, self._slope = then.value(z, y), then.slope(z, y)
-        self.curvature = folded_curvature(then, z, y, np.sqrt(3 * folds.variance))
 
-    def _quadratics(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        move = z - self._z
-        bent = self.loss.bend(self.curvature, move)
-        return self._value + ((self._slope + bent / 2) * move).sum(1), self._slope + bent
-
-    def at(self, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Their weighted values and slopes."""
-        rows, z = self.rows, self.rows.scores(theta)
-        (value, slope), z = self._quadratics(z), self.loss.scalar.capped(z, rows.y[:, None])
-        value, slope = self.loss.value(z, rows.y) - value, self.loss.slope(z, rows.y) - slope
-        return rows.weights * value, rows.weights[:, None] * slope
-
-    def unfolded(self, summary: Summary[np.ndarray]) -> Summary[np.ndarray]:
-        """The summary less the rows' quadratics."""
-        X, weights = self.rows.X, self.rows.weights
-        value, slope = self._quadratics(self.rows.scores(summary.theta))
-        return summary._replace(
-            value=summary.value - weights @ value,
-            gradient=summary.gradient - X.T @ (weights[:, None] * slope),
-            hessian=summary.hessian - self.loss.hessian(X, weights, self.curvature),
-        )
+def _unfolded(summary: Summary[np.ndarray], rows: audit.Remainders) -> Summary[np.ndarray]:
+    """The summary less the sampled rows' quadratics."""
+    value, slope = rows.quadratics(summary.theta)
+    return summary._replace(
+        value=summary.value - rows.weights @ value,
+        gradient=summary.gradient - rows.summed(rows.weights, slope),
+        hessian=summary.hessian - rows.loss.hessian(rows.X, rows.weights, rows.curvature),
+    )
 
 
 def _saving(lower: np.ndarray, gradient: np.ndarray, rule: Rule[np.ndarray]) -> float:
@@ -104,6 +91,28 @@ def _minimum(
     return _Minimum(summary, lower, float(cost), gradient)
 
 
+class _Cost(audit.Cost):
+    def __init__(
+        self, found: _Minimum, held: DenseRows[np.ndarray], rule: Rule[np.ndarray]
+    ) -> None:
+        self._found, self._held, self._rule = found, held, rule
+
+    def at(self, theta: np.ndarray) -> _Minimum:
+        there, rule = maths.moved(self._found.summary, theta), self._rule
+        loss, penalty = rule.loss.smoothed(there.rounding), rule.l2 * there.mass
+        cost, gradient = maths.cost_and_gradient(there, self._held, loss, penalty)
+        return _Minimum(there, self._found.lower, float(cost), gradient)
+
+    def gradient(self, theta: np.ndarray) -> np.ndarray:
+        return self.at(theta).gradient
+
+    def inverse_times(self, vector: np.ndarray) -> np.ndarray:
+        return -maths.newton_step(self._found.lower, vector, self._rule)
+
+    def chance_saving(self, X: np.ndarray, slopes: np.ndarray) -> float:
+        return float(_own_savings(self._found.lower, X, slopes, self._rule).sum())
+
+
 def _corrected(
     first: _Minimum,
     summary: Summary[np.ndarray],
@@ -112,46 +121,17 @@ def _corrected(
     rule: Rule[np.ndarray],
 ) -> _Minimum:
     """The minimum with the remainders added, given the one without."""
-    remainders = Remainders(sample, rule.loss, first.summary.rounding)
-    X, others, itself = sample.rows.X, sample.others, 1
-    values, slopes = remainders.at(first.summary.theta)
-    found = _saving(first.lower, X.T @ ((1 + others)[:, None] * slopes), rule)
-    if not found < _NEGLIGIBLE * (first.cost - sample.least):  # so hold the sampled rows again
-        held, itself = held.followed_by(sample.rows), 0
-        first = _minimum(remainders.unfolded(summary), held, rule)
-        values, slopes = remainders.at(first.summary.theta)
-
-    # What the sample says of the other rows is part signal and part noise. It is shrunk to its
-    # share of signal, as in James and Stein's estimate. With many weights that is often none.
-    lower, alone = first.lower, _own_savings(first.lower, X, slopes, rule)
-    said, noise = _saving(lower, X.T @ (others[:, None] * slopes), rule), others**2 @ alone
-    trust = 1 - noise / said if said > noise else 0.0
-    counts, unseen = itself + trust * others, others @ alone + trust * noise
-
-    def with_remainders(point: _Minimum, values: np.ndarray, slopes: np.ndarray) -> _Minimum:
-        cost, gradient = point.cost + counts @ values, X.T @ (counts[:, None] * slopes)
-        return _Minimum(
-            point.summary, lower, cost, point.gradient + gradient, unseen, -others @ values
-        )
-
-    best, length = with_remainders(first, values, slopes), 1.0
-    left, penalty = _saving(lower, best.gradient, rule), rule.l2 * summary.mass
-    enough = max(1e-3 * left, unseen / 10)
-    for _ in range(_MOST_STEPS):
-        if not left > enough:
-            break
-        theta = best.summary.theta + length * maths.newton_step(lower, best.gradient, rule)
-        there = maths.moved(first.summary, theta)
-        cost, gradient = maths.cost_and_gradient(there, held, remainders.loss, penalty)
-        trial = with_remainders(
-            _Minimum(there, lower, float(cost), gradient), *remainders.at(theta)
-        )
-        # A row that stands for many can bend this cost down without end, so the gradient must fall.
-        if trial.cost < best.cost and (saving := _saving(lower, trial.gradient, rule)) < left:
-            best, left = trial, saving
-        else:
-            length /= 2
-    return best
+    remainders = remainders_of(sample, rule.loss, first.summary.rounding)
+    missing = remainders.summed(1 + sample.others, remainders.at(first.summary.theta)[1])
+    are_held = not _saving(first.lower, missing, rule) < _NEGLIGIBLE * (first.cost - sample.least)
+    if are_held:  # the correction is large, so hold the sampled rows again
+        held = held.followed_by(sample.rows)
+        first = _minimum(_unfolded(summary, remainders), held, rule)
+    cost = _Cost(first, held, rule)
+    found = audit.correct(cost, first.summary.theta, remainders, are_held=are_held)
+    there, values = cost.at(found.theta), remainders.at(found.theta)[0]
+    total, overstated = there.cost + found.counts @ values, -sample.others @ values
+    return _Minimum(there.summary, there.lower, total, found.gradient, found.unseen, overstated)
 
 
 def _second_opinion(
