@@ -171,7 +171,8 @@ class Trainer:
         if self.sandwich is None:
             found = exactly(lambda: self.held)
         else:
-            found = covariance.from_sums(self.sandwich.finished(theta), theta, names)
+            with one_blas_thread(wanted=self.sandwich.has_small_products):
+                found = covariance.from_sums(self.sandwich.finished(theta), theta, names)
         if chunks is not None and not found.is_precise:
             found = exactly(
                 lambda: (
