@@ -36,6 +36,7 @@ _LATE_ROWS, _LATE_BLOCK_ROWS, _LATE_BLOCK_ENTRIES = 2**17, 2**15, 2**21
 _KEPT_ROWS = 2000  # that wait until the end
 _SAMPLE_ROWS, _SAMPLE_ENTRIES = 2**15, 2**21  # at most; but long blocks have a larger sample
 _THREADED_WEIGHTS = 256  # with fewer, a product takes a few milliseconds, and threads gain little
+_MOST_ASIDE = 2**15  # columns for a thread; with more, two blocks at once take 100 MiB more
 _GROWTH = 1.25  # of the number of rows, between two readings of the learner's estimate
 _UNSEEN = 1e5  # the doubt in a direction that no row has taken yet, where 1 is usual
 
@@ -125,7 +126,8 @@ class Sandwich:
 
         Sparse products use one core. `sums` is whole again at the end, and is as without a thread.
         """
-        if self._pool is not None or isinstance(self.sums.hessian, np.ndarray):
+        is_dense = isinstance(self.sums.hessian, np.ndarray)
+        if self._pool is not None or is_dense or self.columns > _MOST_ASIDE:
             yield
             return
         with one_blas_thread(), ThreadPoolExecutor(1, "onepass-sums") as self._pool:
