@@ -29,7 +29,7 @@ from onepass_jax.linear.inputs.sources import Data
 from onepass_jax.linear.intervals import parameters
 from onepass_jax.linear.intervals.covariance import Intervals
 from onepass_jax.linear.settings import Settings
-from onepass_jax.linear.summary import Columns, Summary
+from onepass_jax.linear.summary import CoefficientTable, Columns
 from onepass_jax.linear.training.epochs import Epoch, Recorder
 from onepass_jax.linear.training.trainer import NoWeightError, Trainer
 
@@ -262,7 +262,7 @@ class LinearModel:
         """What the summary says below its table, such as reasons to doubt an interval."""
         return self._intervals.doubts if self._intervals else []
 
-    def summary(self, level: float = 0.95) -> Summary:
+    def summary(self, level: float = 0.95) -> CoefficientTable:
         """A table of the estimates; with intervals, also their standard errors and tests.
 
         Its `to_frame()` gives a pandas frame.

@@ -16,7 +16,7 @@ Columns: TypeAlias = dict[str, list[Any]]  # by heading, with an entry for each 
 _FORMATS = {"coef": ".6g", "stderr": ".4g", "z": ".2f", "p": ".3f", "lower": ".6g", "upper": ".6g"}
 
 
-class Summary(Table):
+class CoefficientTable(Table):
     """The text of a table of estimates."""
 
     _columns: Columns
@@ -41,7 +41,9 @@ def interval_columns(intervals: Intervals, estimates: np.ndarray, level: float) 
     return {key: values.tolist() for key, values in columns.items()}
 
 
-def table(title: str, columns: Columns, level: float, intervals: Intervals | None) -> Summary:
+def table(
+    title: str, columns: Columns, level: float, intervals: Intervals | None
+) -> CoefficientTable:
     """With the headings that statsmodels has."""
     tail = (1 - level) / 2
     notes = intervals.doubts if intervals else []
@@ -56,6 +58,6 @@ def table(title: str, columns: Columns, level: float, intervals: Intervals | Non
 
     rows = list(zip(*([headings.get(key, key), *cells(key)] for key in columns), strict=True))
     text = [place for place, key in enumerate(columns) if key not in _FORMATS]
-    summary = cast(Summary, Summary.of(title, rows, text=text, notes=notes))
+    summary = cast(CoefficientTable, CoefficientTable.of(title, rows, text=text, notes=notes))
     summary._columns = columns
     return summary

@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 import onepass_jax as op
 from onepass_jax.linear.common.rows import DenseRows
 from onepass_jax.linear.newton import maths
-from onepass_jax.linear.newton.sample import Sample
+from onepass_jax.linear.newton.sample import AuditSample
 from tests.linear.test_outliers import clean, deviance, drawn
 
 
 def sample_of(sizes, cuts, capacity):
-    sample, summary = Sample.blank(1, 1), maths.blank(np.zeros((1, 1)))._replace(solved_mass=1)
+    sample, summary = AuditSample.blank(1, 1), maths.blank(np.zeros((1, 1)))._replace(solved_mass=1)
     sample.capacity = capacity
     for part in np.split(np.arange(len(sizes)), sorted(cuts)):
         ones, column = np.ones(len(part)), sizes[part, None]

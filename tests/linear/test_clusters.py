@@ -14,7 +14,7 @@ import statsmodels.api as sm
 from statsmodels.stats.sandwich_covariance import cov_cluster_2groups
 
 import onepass_jax as op
-from onepass_jax.linear.common.design import Sample
+from onepass_jax.linear.common.design import DesignSample
 from tests.linear.test_intervals import clustered, fit
 
 STORED = Path(__file__).parents[1] / "fixtures" / "linear-v4"
@@ -154,8 +154,8 @@ def test_two_columns_of_groups_however_they_are_given(way):
 
 @pytest.mark.parametrize("is_file", [False, True])
 def test_rows_are_summed_again_where_the_sample_is_too_thin(is_file, tmp_path, monkeypatch):
-    add = Sample.add  # a sample of 10 rows stands in for the usual one of far more rows
-    monkeypatch.setattr(Sample, "add", lambda *given: add(*given[:-1], 10))
+    add = DesignSample.add  # a sample of 10 rows stands in for the usual one of far more rows
+    monkeypatch.setattr(DesignSample, "add", lambda *given: add(*given[:-1], 10))
     monkeypatch.setattr("onepass_jax.linear.intervals.covariance._PRECISE", 1e-3)
     frame = panel(20_000).eval("twice = 2 * x")
     frame.to_parquet(path := tmp_path / "t.parquet")

@@ -8,7 +8,7 @@ import scipy.sparse
 import statsmodels.api as sm
 
 import onepass_jax as op
-from onepass_jax.linear.common.design import Sample
+from onepass_jax.linear.common.design import DesignSample
 
 FAMILIES = {
     "log": sm.families.Binomial,
@@ -169,8 +169,8 @@ def test_sorted_rows_are_corrected_or_else_doubted(monkeypatch):
     X, y = X[np.argsort(y)], np.sort(y)
     model = fit(X, y, loss="squared", shuffle=False)
     np.testing.assert_allclose(model.stderr, reference(X, y, "squared").bse, rtol=1e-3)
-    add = Sample.add  # a sample of 30 rows stands in for the usual one of far more rows
-    monkeypatch.setattr(Sample, "add", lambda *given: add(*given[:-1], 30))
+    add = DesignSample.add  # a sample of 30 rows stands in for the usual one of far more rows
+    monkeypatch.setattr(DesignSample, "add", lambda *given: add(*given[:-1], 30))
     with pytest.warns(op.OnePassWarning, match="moved far"):
         fit(X, y, loss="squared", shuffle=False)
 

@@ -30,7 +30,7 @@ class Design(NamedTuple):
     weights: np.ndarray
     offset: np.ndarray | None = None  # added to each row's scores
     groups: np.ndarray | None = None
-    summed_at: np.ndarray | None = None  # this and the rest: see `Sample`
+    summed_at: np.ndarray | None = None  # this and the rest: see `DesignSample`
     importance: np.ndarray | None = None
     priority: np.ndarray | None = None
 
@@ -159,7 +159,7 @@ def block_rows(filled: np.ndarray, outputs: int) -> int:
 
 
 @dataclasses.dataclass
-class Sample:
+class DesignSample:
     """A priority sample (Duffield, Lund and Thorup, 2007) of rows that were summed too early.
 
     Each has the scores at which it was summed, so that the sums can be corrected at the end. A

@@ -57,7 +57,7 @@ def _fields(record_type: Callable[..., object]) -> list[_Field]:
             kind = typing.get_args(kind)[0]
         if listed := typing.get_origin(kind) is list:
             kind = typing.get_args(kind)[0]
-        kind = typing.get_origin(kind) or kind  # `Summary[np.ndarray]` is stored as any `Summary`
+        kind = typing.get_origin(kind) or kind  # a generic record is stored as its bare class
         nested = not how.packed and (hasattr(kind, "_fields") or dataclasses.is_dataclass(kind))
         key = name if how.name is None else how.name
         shape = (len(kind._fields),) if how.packed else () if kind in _SCALARS else None

@@ -5,7 +5,7 @@ import copy
 import numpy as np
 
 from onepass_jax.linear.common import audit
-from onepass_jax.linear.common.design import AnyMatrix, Design, Sample
+from onepass_jax.linear.common.design import AnyMatrix, Design, DesignSample
 from onepass_jax.linear.gram.descent import Descent
 
 _TOLERANCE = 1e-3  # of each solve: far less than the sample's noise
@@ -38,7 +38,7 @@ class _Cost(audit.Cost):
         return self._common_part(gradient)
 
 
-def correct(descent: Descent, sample: Sample) -> float:
+def correct(descent: Descent, sample: DesignSample) -> float:
     """Move `descent` from its minimum to the corrected one. Returns the excess cost left."""
     folded, loss = descent.past, descent.loss
     rows, expansion, counts = sample.drawn(len(folded.theta))

@@ -8,7 +8,7 @@ import scipy.sparse
 
 from onepass_jax.linear.common import design
 from onepass_jax.linear.common.basis import Rotation, rotation_for
-from onepass_jax.linear.common.design import Design, Sample
+from onepass_jax.linear.common.design import Design, DesignSample
 from onepass_jax.linear.common.rows import DenseRows, Rows, padded
 from onepass_jax.linear.gram.descent import Quadratic
 
@@ -24,7 +24,7 @@ class GramState:
     entries: np.ndarray  # for each column, the number of rows before `fresh` that have it
     squares: np.ndarray  # and the sum of its squares in them
     fresh: list[Design] = dataclasses.field(default_factory=list)  # the block being filled
-    sample: Sample = dataclasses.field(default_factory=Sample)  # of the folded rows
+    sample: DesignSample = dataclasses.field(default_factory=DesignSample)  # of the folded rows
     rounding: float = FIRST_ROUNDING
     rows: int = 0
     mass: float = 0.0  # the sum of the rows' weights

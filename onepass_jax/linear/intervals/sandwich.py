@@ -20,7 +20,7 @@ import scipy.sparse
 from onepass_jax.compiled.blas import one_blas_thread
 from onepass_jax.core.errors import InputError
 from onepass_jax.linear.common import design, grams
-from onepass_jax.linear.common.design import AnyMatrix, Design, Sample
+from onepass_jax.linear.common.design import AnyMatrix, Design, DesignSample
 from onepass_jax.linear.common.gather import with_ones
 from onepass_jax.linear.common.losses import Loss
 from onepass_jax.linear.common.rows import Rows, padded
@@ -73,7 +73,7 @@ class Sums:
     due: float = 0.0  # the value of `rows` at which to read the learner's estimate again
     unit: float | None = None  # the first weight; all are divided by it, to keep squares in range
     fresh: list[Design] = dataclasses.field(default_factory=list)  # the block being filled
-    sample: Sample | None = None  # older files go on without one
+    sample: DesignSample | None = None  # older files go on without one
     by_group: list[GroupSums] = dataclasses.field(default_factory=list)  # an id may be in several
     watched: np.ndarray | None = None  # with `intervals_for`, its columns of (1, X)
 
@@ -84,7 +84,14 @@ class Sums:
         vectors = centre, theta, gradient, skew, pull, entries
         waiting, due = Design(X, np.zeros(0), np.zeros(0)), 0 if watched is None else BLOCK_ROWS
         return cls(
-            *vectors, hessian, spread, metric, waiting, due=due, sample=Sample(), watched=watched
+            *vectors,
+            hessian,
+            spread,
+            metric,
+            waiting,
+            due=due,
+            sample=DesignSample(),
+            watched=watched,
         )
 
 

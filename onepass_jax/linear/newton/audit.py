@@ -17,8 +17,8 @@ from onepass_jax.linear.common.losses import Loss
 from onepass_jax.linear.common.rows import DenseRows
 from onepass_jax.linear.common.rule import Answer
 from onepass_jax.linear.newton import maths
-from onepass_jax.linear.newton.maths import Rule, Summary
-from onepass_jax.linear.newton.sample import Sample
+from onepass_jax.linear.newton.maths import FoldedRows, Rule
+from onepass_jax.linear.newton.sample import AuditSample
 
 _NEGLIGIBLE = 1e-3  # of the cost: a correction that saves less needs no new Hessian
 _OVERSTATED = 5e-3  # of the cost: if the quadratic is too high by this, a second opinion is sought
@@ -39,7 +39,7 @@ _FEW_ROWS_SHARE, _PENALTY_SHARE, _SMALL_LOSS = 0.25, 0.3, 0.05
 class _Minimum(NamedTuple):
     """The cost is a sum over the rows. It and its gradient are at the summary's θ."""
 
-    summary: Summary[np.ndarray]
+    summary: FoldedRows[np.ndarray]
     lower: np.ndarray  # the Cholesky factor there
     cost: float
     gradient: np.ndarray
@@ -47,7 +47,7 @@ class _Minimum(NamedTuple):
     overstated: float = 0.0  # and by how much their quadratics exceed their losses
 
 
-def remainders_of(sample: Sample, loss: Loss, rounding: np.ndarray) -> audit.Remainders:
+def remainders_of(sample: AuditSample, loss: Loss, rounding: np.ndarray) -> audit.Remainders:
     folds, (X, y, weights, offset) = sample.folds, sample.rows
     then, z = loss.smoothed(folds.rounding[:, None]), folds.z
     curvature = folded_curvature(then, z, y, np.sqrt(3 * folds.variance))
@@ -57,7 +57,7 @@ def remainders_of(sample: Sample, loss: Loss, rounding: np.ndarray) -> audit.Rem
     )
 
 
-def _unfolded(summary: Summary[np.ndarray], rows: audit.Remainders) -> Summary[np.ndarray]:
+def _unfolded(summary: FoldedRows[np.ndarray], rows: audit.Remainders) -> FoldedRows[np.ndarray]:
     """The summary less the sampled rows' quadratics."""
     value, slope = rows.quadratics(summary.theta)
     return summary._replace(
@@ -83,7 +83,7 @@ def _own_savings(
 
 
 def _minimum(
-    summary: Summary[np.ndarray], held: DenseRows[np.ndarray], rule: Rule[np.ndarray]
+    summary: FoldedRows[np.ndarray], held: DenseRows[np.ndarray], rule: Rule[np.ndarray]
 ) -> _Minimum:
     summary, lower = maths.finish(summary, held, rule)
     loss, penalty = rule.loss.smoothed(summary.rounding), rule.l2 * summary.mass
@@ -115,9 +115,9 @@ class _Cost(audit.Cost):
 
 def _corrected(
     first: _Minimum,
-    summary: Summary[np.ndarray],
+    summary: FoldedRows[np.ndarray],
     held: DenseRows[np.ndarray],
-    sample: Sample,
+    sample: AuditSample,
     rule: Rule[np.ndarray],
 ) -> _Minimum:
     """The minimum with the remainders added, given the one without."""
@@ -137,7 +137,7 @@ def _corrected(
 def _second_opinion(
     found: _Minimum,
     rows: DenseRows[np.ndarray],
-    sample: Sample,
+    sample: AuditSample,
     rule: Rule[np.ndarray],
     is_fragile: bool,
 ) -> tuple[_Minimum, float]:
@@ -183,7 +183,7 @@ def _is_near_perfect(cost: float, rows: DenseRows[np.ndarray]) -> bool:
     )
 
 
-def _weighted(held: DenseRows[np.ndarray], sample: Sample | None) -> DenseRows[np.ndarray]:
+def _weighted(held: DenseRows[np.ndarray], sample: AuditSample | None) -> DenseRows[np.ndarray]:
     """The rows at hand, weighted to stand for all."""
     if sample is None or not len(sample.rows.y):
         return held
@@ -233,9 +233,9 @@ def _cause(found: _Minimum, rows: DenseRows[np.ndarray], rule: Rule[np.ndarray])
 
 
 def answer(
-    summary: Summary[np.ndarray],
+    summary: FoldedRows[np.ndarray],
     held: DenseRows[np.ndarray],
-    sample: Sample | None,
+    sample: AuditSample | None,
     rule: Rule[np.ndarray],
     for_intervals: bool,
 ) -> Answer:

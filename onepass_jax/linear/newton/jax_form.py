@@ -19,7 +19,7 @@ from onepass_jax.linear.common.jax_rows import PaddedRows, batches
 from onepass_jax.linear.common.losses import Loss
 from onepass_jax.linear.common.rows import DenseRows, Rows, padded
 from onepass_jax.linear.newton import maths
-from onepass_jax.linear.newton.maths import Backend, Rule, Scored, Summary
+from onepass_jax.linear.newton.maths import Backend, FoldedRows, Rule, Scored
 from onepass_jax.linear.newton.screening import Screened
 from onepass_jax.theory.precision import float64_off_tpu
 from onepass_jax.transforms.averaging import find_states
@@ -35,13 +35,13 @@ JAX = Backend(jax.lax.while_loop, _choose, jnp.linalg.cholesky, _solve_lower)
 
 
 class Buffered(NamedTuple):
-    summary: Summary[jax.Array]
+    summary: FoldedRows[jax.Array]
     held: DenseRows[jax.Array]  # with `capacity` places
     filled: jax.Array
 
 
 def _with_room(
-    summary: Summary[jax.Array], held: DenseRows[jax.Array], rule: Rule[jax.Array]
+    summary: FoldedRows[jax.Array], held: DenseRows[jax.Array], rule: Rule[jax.Array]
 ) -> Buffered:
     filled = (held.weights > 0).sum(dtype=summary.rows.dtype)
 
@@ -52,7 +52,7 @@ def _with_room(
 
 
 def _judged(
-    summary: Summary[jax.Array], loss: Loss, row: DenseRows[jax.Array]
+    summary: FoldedRows[jax.Array], loss: Loss, row: DenseRows[jax.Array]
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """A row's score, its reach, and whether it must be held."""
     z, e = (row.X[:, None] * summary.theta).sum(0), reach(row.X, summary.sketch)
@@ -189,7 +189,7 @@ def proximal_newton_params(state: optax.OptState, params: jax.Array | None = Non
 @functools.partial(jax.jit, static_argnames="loss")
 @jax.default_matmul_precision("highest")
 def _screen(
-    summary: Summary[jax.Array], batch: PaddedRows, room: int, loss: Loss
+    summary: FoldedRows[jax.Array], batch: PaddedRows, room: int, loss: Loss
 ) -> tuple[jax.Array, ...]:
     X = jnp.column_stack([jnp.ones(len(batch.y)), batch.values])
     rows = DenseRows(X, *jax.tree.map(jnp.asarray, (batch.y, batch.weights, batch.offset)))
@@ -202,7 +202,7 @@ def _screen(
     return used.sum(), used & hard, losses, added.value, added.gradient, added.hessian, z, e**2 / 3
 
 
-def screen(rows: Rows, summary: Summary[np.ndarray], loss: Loss, room: int) -> Screened:
+def screen(rows: Rows, summary: FoldedRows[np.ndarray], loss: Loss, room: int) -> Screened:
     """For `engine="jax"`: what `update` does short of solving, to a batch of the first rows."""
     batch = next(batches(rows.with_matrix(rows.dense(rows.width)), rows.width, np.float64))
     with float64_off_tpu():
@@ -215,12 +215,12 @@ def screen(rows: Rows, summary: Summary[np.ndarray], loss: Loss, room: int) -> S
 @functools.partial(jax.jit, static_argnames="fixed")
 @jax.default_matmul_precision("highest")
 def _solve(
-    summary: Summary, held: DenseRows, l2: jax.Array, free: jax.Array, fixed: Rule
-) -> tuple[Summary, DenseRows, Scored]:
+    summary: FoldedRows, held: DenseRows, l2: jax.Array, free: jax.Array, fixed: Rule
+) -> tuple[FoldedRows, DenseRows, Scored]:
     return maths.solve(summary, held, fixed._replace(l2=l2, free=free))
 
 
-def solve(summary: Summary, held: DenseRows, rule: Rule) -> tuple[Summary, DenseRows, Scored]:
+def solve(summary: FoldedRows, held: DenseRows, rule: Rule) -> tuple[FoldedRows, DenseRows, Scored]:
     """For `engine="jax"`: `maths.solve`, from NumPy's arrays to NumPy's."""
     fixed = rule._replace(l2=None, free=None, backend=JAX)
     roomy = jax.tree.map(lambda part: padded(part, rule.capacity), held)

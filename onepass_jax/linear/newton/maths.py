@@ -53,7 +53,7 @@ class Rule(NamedTuple, Generic[Array]):
     backend: Backend[Array]
 
 
-class Summary(NamedTuple, Generic[Array]):
+class FoldedRows(NamedTuple, Generic[Array]):
     """All that is kept of the rows that were folded in, and of the last solve."""
 
     theta: Array
@@ -70,13 +70,13 @@ class Summary(NamedTuple, Generic[Array]):
     due: Array  # the value of `rows` at the next solve
 
 
-def blank(theta: Array) -> Summary[Array]:
+def blank(theta: Array) -> FoldedRows[Array]:
     xp, dtype = theta.__array_namespace__(), theta.dtype
     number, count = (
         functools.partial(xp.asarray, dtype=dtype),
         functools.partial(xp.asarray, dtype=int),
     )
-    return Summary(
+    return FoldedRows(
         theta=theta,
         value=number(0),
         gradient=xp.zeros_like(theta),
@@ -101,11 +101,11 @@ class Scored(NamedTuple, Generic[Array]):
         return Scored(self.rows.take(which), self.z[which], self.e[which])
 
 
-def scored(summary: Summary[Array], rows: DenseRows[Array]) -> Scored[Array]:
+def scored(summary: FoldedRows[Array], rows: DenseRows[Array]) -> Scored[Array]:
     return Scored(rows, rows.scores(summary.theta), reach(rows.X, summary.sketch))
 
 
-def fold(summary: Summary[Array], loss: Loss, new: Scored[Array]) -> Summary[Array]:
+def fold(summary: FoldedRows[Array], loss: Loss, new: Scored[Array]) -> FoldedRows[Array]:
     """Add the rows' second-order expansions at θ to the quadratic."""
     X, y, weights, z = new.rows.X, new.rows.y, new.rows.weights, new.z
     curvature = folded_curvature(loss, z, y, new.e)
@@ -117,13 +117,13 @@ def fold(summary: Summary[Array], loss: Loss, new: Scored[Array]) -> Summary[Arr
 
 
 def urgency(
-    summary: Summary[Array], loss: Loss, z: Array, e: Array, y: Array, weights: Array
+    summary: FoldedRows[Array], loss: Loss, z: Array, e: Array, y: Array, weights: Array
 ) -> Array:
     """The weighted hardness of rows. Those above the summary's threshold are held."""
     return weights * hardness(loss, z, y, with_pull(e, loss.slope(z, y), weights / summary.spread))
 
 
-class Moments(NamedTuple, Generic[Array]):
+class ColumnSizes(NamedTuple, Generic[Array]):
     """Of each column, but no larger than most of its entries bear out, whatever its outliers."""
 
     square_mean: Array
@@ -132,7 +132,7 @@ class Moments(NamedTuple, Generic[Array]):
     tailed: Array  # whether the true sum is far larger
 
 
-def moments(rows: DenseRows[Array]) -> Moments[Array]:
+def moments(rows: DenseRows[Array]) -> ColumnSizes[Array]:
     """The limit on a standard deviation is three times the median distance from the median.
 
     That is taken among the entries that differ from it, so indicators, like normal columns, are
@@ -142,7 +142,7 @@ def moments(rows: DenseRows[Array]) -> Moments[Array]:
     share = rows.weights / xp.maximum(mass, _TINY)
     mean = share @ X
     if not len(X):
-        return Moments(mean, mean, mean, mean > 0)
+        return ColumnSizes(mean, mean, mean, mean > 0)
     variance = share @ (X - mean) ** 2
     some = X[xp.arange(_GLANCE) * (rows.weights > 0).sum() // _GLANCE]
     median = xp.sort(some, axis=0)[_GLANCE // 2]
@@ -152,10 +152,10 @@ def moments(rows: DenseRows[Array]) -> Moments[Array]:
     limit = xp.where(differing > 0, 3 * typical, xp.inf)
     limited = xp.minimum(abs(mean), abs(median) + limit) ** 2, xp.minimum(variance, limit**2)
     square = limited[0] + limited[1]
-    return Moments(*limited, mass * square, mean**2 + variance > _TAILED * square)
+    return ColumnSizes(*limited, mass * square, mean**2 + variance > _TAILED * square)
 
 
-def moved(summary: Summary[Array], theta: Array) -> Summary[Array]:
+def moved(summary: FoldedRows[Array], theta: Array) -> FoldedRows[Array]:
     step = theta - summary.theta
     bent = (summary.hessian @ step.ravel()).reshape(step.shape)
     value = summary.value + ((summary.gradient + bent / 2) * step).sum()
@@ -163,7 +163,7 @@ def moved(summary: Summary[Array], theta: Array) -> Summary[Array]:
 
 
 def cost_and_gradient(
-    summary: Summary[Array], held: DenseRows[Array], loss: Loss, penalty: Array
+    summary: FoldedRows[Array], held: DenseRows[Array], loss: Loss, penalty: Array
 ) -> tuple[Array, Array]:
     theta, z = summary.theta, held.scores(summary.theta)
     cost = summary.value + held.weights @ loss.value(z, held.y) + (penalty * theta**2).sum() / 2
@@ -229,13 +229,13 @@ class _Round(NamedTuple, Generic[Array]):
 
 
 def minimise(
-    summary: Summary[Array],
+    summary: FoldedRows[Array],
     held: DenseRows[Array],
     rule: Rule[Array],
     penalty: Array,
-    columns: Moments[Array],
+    columns: ColumnSizes[Array],
     tolerance: float,
-) -> tuple[Summary[Array], Array]:
+) -> tuple[FoldedRows[Array], Array]:
     """Move θ to the minimum, by Newton's method. Also returns the last Cholesky factor."""
     xp, (loop, choose, *_) = held.X.__array_namespace__(), rule.backend
     loss, eps = rule.loss.smoothed(summary.rounding), float(np.finfo(held.X.dtype).eps)
@@ -332,8 +332,8 @@ def sketch_of(lower: Array, rule: Rule[Array]) -> Array:
 
 
 def solve(
-    summary: Summary[Array], held: DenseRows[Array], rule: Rule[Array]
-) -> tuple[Summary[Array], DenseRows[Array], Scored[Array]]:
+    summary: FoldedRows[Array], held: DenseRows[Array], rule: Rule[Array]
+) -> tuple[FoldedRows[Array], DenseRows[Array], Scored[Array]]:
     """Minimise, then fold in all but the `keep` hardest rows. Returns those, then the others."""
     xp, X, y, weights = held.X.__array_namespace__(), held.X, held.y, held.weights
     share = weights / xp.maximum(weights.sum(), _TINY)
@@ -383,8 +383,8 @@ def solve(
 
 
 def finish(
-    summary: Summary[Array], held: DenseRows[Array], rule: Rule[Array]
-) -> tuple[Summary[Array], Array]:
+    summary: FoldedRows[Array], held: DenseRows[Array], rule: Rule[Array]
+) -> tuple[FoldedRows[Array], Array]:
     """The answer so far: `minimise` with the true penalty alone, and a sharper hinge."""
     penalty, columns = rule.l2 * summary.mass, moments(held)
     # Each turn starts near the next one's answer. The corner ends 125 times sharper.

@@ -18,8 +18,8 @@ from onepass_jax.linear.common.rows import DenseRows, Rows, first_reaching, padd
 from onepass_jax.linear.common.rule import Answer, Learned, SecondOrderRule
 from onepass_jax.linear.common.serialiser import INLINE, check_shapes
 from onepass_jax.linear.newton import audit, maths, screening, turning
-from onepass_jax.linear.newton.maths import Backend, Rule, Summary
-from onepass_jax.linear.newton.sample import Sample
+from onepass_jax.linear.newton.maths import Backend, FoldedRows, Rule
+from onepass_jax.linear.newton.sample import AuditSample
 from onepass_jax.linear.newton.screening import Screened
 from onepass_jax.linear.settings import Settings
 
@@ -54,13 +54,13 @@ _NUMPY = Backend(
 
 @dataclasses.dataclass
 class NarrowState:
-    summary: Annotated[Summary[np.ndarray], INLINE]
+    summary: Annotated[FoldedRows[np.ndarray], INLINE]
     held: Annotated[DenseRows[np.ndarray], INLINE]  # the rows that are not folded in yet
     offsets: np.ndarray  # taken off the columns; θ, the summary and the held rows are for the rest
     keep: int  # with `pace`: see `Rule`
     pace: int
     rotation: Rotation | None = None  # of some columns, after their offsets are taken off
-    sample: Sample | None = None  # None if there is no audit: see `Narrow._needs_sample`
+    sample: AuditSample | None = None  # None if there is no audit: see `Narrow._needs_sample`
 
     @classmethod
     def blank(cls, intercept: np.ndarray, head: Rows, centre: bool, keep: int, pace: int) -> Self:
@@ -80,7 +80,7 @@ class Narrow(SecondOrderRule):
         super().__init__(settings, loss, prior)
         self.state, self._widest = state, widest
         if state.sample is None and self._needs_sample:
-            state.sample = Sample.blank(1 + self.width, loss.outputs)
+            state.sample = AuditSample.blank(1 + self.width, loss.outputs)
         shape, most = (1 + self.width, loss.outputs), self._capacity - 1
         check_shapes(
             {
@@ -333,7 +333,7 @@ class Narrow(SecondOrderRule):
     def recentre(self, theta: np.ndarray) -> None:
         """Tilt the quadratic so that `theta`, found by other means, is the minimum."""
         if (sample := self.state.sample) is not None:  # the tilt stands for its rows' remainders
-            blank = Sample.blank(*theta.shape)
+            blank = AuditSample.blank(*theta.shape)
             self.state.sample = dataclasses.replace(blank, least=sample.least, is_whole=False)
         summary = maths.moved(self.state.summary, theta)._replace(gradient=np.zeros_like(theta))
         loss, penalty = self.loss.smoothed(summary.rounding), self.penalty(self.mass)

@@ -13,7 +13,7 @@ import numpy as np
 
 from onepass_jax.linear.common.rows import DenseRows
 from onepass_jax.linear.common.serialiser import INLINE, check_shapes
-from onepass_jax.linear.newton.maths import Summary
+from onepass_jax.linear.newton.maths import FoldedRows
 
 _FEWEST, _MOST, _ENTRIES = 1000, 5000, 2**19  # rows in a sample; between those, 4 MiB of them
 _GOLDEN = (5**0.5 - 1) / 2  # its multiples, less their whole parts, spread evenly over any period
@@ -30,7 +30,7 @@ class Folds(NamedTuple):
 
 
 @dataclasses.dataclass
-class Sample:
+class AuditSample:
     capacity: int
     rows: DenseRows[np.ndarray]
     folds: Annotated[Folds, INLINE]
@@ -54,7 +54,7 @@ class Sample:
 
     def candidates(
         self,
-        summary: Summary[np.ndarray],
+        summary: FoldedRows[np.ndarray],
         first: int,
         weights: np.ndarray,
         z: np.ndarray,

@@ -11,7 +11,7 @@ from onepass_jax.linear.common import hardness, products
 from onepass_jax.linear.common.losses import Loss
 from onepass_jax.linear.common.rows import TILE_ENTRIES, Rows, csr_arrays, kernel_targets, read_only
 from onepass_jax.linear.newton.kernels import dense_screen, sparse_screen
-from onepass_jax.linear.newton.maths import SKETCH, Summary, urgency
+from onepass_jax.linear.newton.maths import SKETCH, FoldedRows, urgency
 
 
 class Screened(NamedTuple):
@@ -25,17 +25,19 @@ class Screened(NamedTuple):
     variance: np.ndarray  # and their variances
 
 
-def _criteria(summary: Summary[np.ndarray], loss: Loss) -> tuple[KernelLoss, tuple[float, float]]:
+def _criteria(
+    summary: FoldedRows[np.ndarray], loss: Loss
+) -> tuple[KernelLoss, tuple[float, float]]:
     limits = float(summary.threshold), float(summary.spread)
     return for_kernels(loss.scalar, float(summary.rounding)), limits
 
 
-def _probes(summary: Summary[np.ndarray]) -> np.ndarray:
+def _probes(summary: FoldedRows[np.ndarray]) -> np.ndarray:
     return np.hstack([summary.theta, summary.sketch.reshape(len(summary.theta), -1)])
 
 
 def dense(
-    rows: Rows, offsets: np.ndarray, summary: Summary[np.ndarray], loss: Loss, room: int
+    rows: Rows, offsets: np.ndarray, summary: FoldedRows[np.ndarray], loss: Loss, room: int
 ) -> Screened:
     X, size = rows.X, len(summary.theta)
     in_place = isinstance(X, np.ndarray) and X.flags.c_contiguous and X.flags.aligned
@@ -77,7 +79,7 @@ def dense(
     return Screened(used, hard[:held], losses, *sums, seen[:used, :1], seen[:used, 1:])
 
 
-def sparse(rows: Rows, summary: Summary[np.ndarray], loss: Loss, room: int) -> Screened:
+def sparse(rows: Rows, summary: FoldedRows[np.ndarray], loss: Loss, room: int) -> Screened:
     size, hard = 1 + rows.width, np.empty(room, np.int64)
     gradient, half, seen = np.zeros(size), np.zeros((size, size)), np.empty((rows.size, 2))
     given = (*csr_arrays(rows), *kernel_targets(rows), *_criteria(summary, loss))
@@ -87,7 +89,7 @@ def sparse(rows: Rows, summary: Summary[np.ndarray], loss: Loss, room: int) -> S
     return Screened(used, hard[:held], losses, *sums, seen[:used, :1], seen[:used, 1:])
 
 
-def several_outputs(rows: Rows, summary: Summary[np.ndarray], loss: Loss, room: int) -> Screened:
+def several_outputs(rows: Rows, summary: FoldedRows[np.ndarray], loss: Loss, room: int) -> Screened:
     """Rows with several scores have no offset."""
     smooth, both = loss.smoothed(summary.rounding), products.times(rows, _probes(summary))
     z, draws = both[:, : loss.outputs], both[:, loss.outputs :].reshape(rows.size, -1, SKETCH)

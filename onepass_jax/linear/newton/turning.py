@@ -8,7 +8,7 @@ import numpy as np
 
 from onepass_jax.linear.common.basis import Rotation, principal_axes
 from onepass_jax.linear.common.rows import DenseRows
-from onepass_jax.linear.newton.maths import Summary
+from onepass_jax.linear.newton.maths import FoldedRows
 
 _ODD_SCORE = 100.0  # times a typical one: only rows with such a score are looked at
 _SWAMPING = 1e5  # times a column's sum of squares so far; from 10⁸ the damping would hide the rest
@@ -16,7 +16,7 @@ _GLANCE = 63  # held rows, from which the typical score is taken
 
 
 def odd_places(
-    z: np.ndarray, summary: Summary[np.ndarray], held: DenseRows[np.ndarray]
+    z: np.ndarray, summary: FoldedRows[np.ndarray], held: DenseRows[np.ndarray]
 ) -> np.ndarray:
     """Which of the scores z are far larger than those of the held rows."""
     if not len(held.y):
@@ -28,7 +28,9 @@ def odd_places(
     return np.flatnonzero((abs(z - summary.theta[0]) > limit).any(1))
 
 
-def swamped(X: np.ndarray, summary: Summary[np.ndarray], held: DenseRows[np.ndarray]) -> np.ndarray:
+def swamped(
+    X: np.ndarray, summary: FoldedRows[np.ndarray], held: DenseRows[np.ndarray]
+) -> np.ndarray:
     """For each entry of the rows X, whether it dwarfs its column so far."""
     folded = summary.hessian.diagonal().reshape(summary.theta.shape).sum(1)
     squares = (folded + held.weights @ held.X**2)[1:]
@@ -41,7 +43,7 @@ def rotation_for(x: np.ndarray, columns: np.ndarray, held: DenseRows[np.ndarray]
     return Rotation(columns, principal_axes(X))
 
 
-def turned(summary: Summary[np.ndarray], turn: np.ndarray) -> Summary[np.ndarray]:
+def turned(summary: FoldedRows[np.ndarray], turn: np.ndarray) -> FoldedRows[np.ndarray]:
     """The summary in which θ is turn @ θ, for an orthogonal matrix."""
     each = np.kron(turn, np.eye(summary.theta.shape[1]))
     return summary._replace(
