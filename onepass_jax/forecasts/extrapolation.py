@@ -14,14 +14,15 @@ from onepass_jax.forecasts.recursions.interface import Errors, Start
 from onepass_jax.forecasts.result import Forecast
 from onepass_jax.forecasts.trace.counters import Counters
 from onepass_jax.forecasts.trajectory import MomentTrajectory, TooSlowError, UnstableError
+from onepass_jax.forecasts.uncertainty import MOST_UNCERTAINTY, Check, combined, relative_gap
 from onepass_jax.theory.precision import float64_on_cpu
 
 _MOST_EVALUATIONS = 200_000  # of a step: a minute or so on the smallest problem
 _MOST_WORK = 2e12  # multiplications: some minutes
 _NO_ERROR = 1e-16  # times a typical squared error: float64 cannot tell less from 0
 
-TRUSTED_FROM = 1000  # steps; in the first few, a sum of squares is too far from any assumed shape
-MOST_UNCERTAINTY = 0.12  # a little over the 10% aimed at, as the second closure is an extreme
+_CLOSURES_DIFFER = "two approximations differ by {}"
+_RARE_GRADIENTS = "rare gradients may add {} to the error"
 
 
 class _Effort(NamedTuple):
@@ -72,12 +73,18 @@ def extrapolate(
     is_asked, scale = np.isin(merged, ordered), trajectories[0].scale
     errors, *others = (Errors(*np.array(curve.errors)[:, is_asked]) for curve in curves)
     known = [Errors(*np.array(curve.errors)[:, np.isin(merged, passed)]) for curve in curves]
-    floor, uncertainty = _NO_ERROR * scale, np.zeros(len(ordered))
-    for other in others:
-        ratio = (other.squared_error + floor) / (errors.squared_error + floor)
-        uncertainty = np.maximum(ratio, 1 / ratio) - 1
-        uncertainty += curves[0].drift[is_asked] / (errors.squared_error + floor)
-        refuse_if_uncertain(ordered[-1:] * batch_size, uncertainty[-1:])
+    floor = _NO_ERROR * scale
+    floors = Errors(*np.array([0, floor, floor * np.abs(recursion.hessian).max()]))
+    checks = [Check(relative_gap(errors, other, floors), _CLOSURES_DIFFER) for other in others]
+    checks.append(
+        Check(curves[0].drift[is_asked] / (errors.squared_error + floor), _RARE_GRADIENTS)
+    )
+    uncertainty, reason = combined(ordered * batch_size, checks)
+    if uncertainty[-1] > MOST_UNCERTAINTY:
+        raise InputError(
+            f"{reason} Try a smaller gain, larger batches or later steps; or use op.study."
+        )
+    errors = Errors(*np.where(uncertainty <= MOST_UNCERTAINTY, errors, np.nan))
 
     if later[len(passed)] <= ordered[-1]:  # they have gone past where slopes are needed
         trajectories = [_trajectory(dynamics, start, most_work) for start in dynamics.starts]
@@ -104,6 +111,7 @@ def extrapolate(
         limit=law and law.limit,
         efficient_limit=recursion.problem.efficient_limit,
         stable=bool(far),
+        reason=reason,
     )
     # The curve goes on only if the approximations agree all the way.
     length = min((len(each.squared_error) for each in far), default=0)
@@ -195,14 +203,3 @@ def _agreed_law(laws: Sequence[Law | None]) -> tuple[Law | None, float]:
     gap = abs(laws[-1].limit / laws[0].limit - 1)
     agree = abs(laws[-1].rate - laws[0].rate) <= 0.01 and gap <= 2.5 * MOST_UNCERTAINTY
     return (laws[0], gap) if agree else (None, math.inf)
-
-
-def refuse_if_uncertain(t: np.ndarray, uncertainty: np.ndarray) -> None:
-    refused = ~(uncertainty <= MOST_UNCERTAINTY)
-    if refused.any():
-        first = np.argmax(refused)
-        raise InputError(
-            f"No forecast can be trusted at t = {t[first]:,}: it is uncertain by "
-            f"{uncertainty[first]:.0%}. The gain is too large for it, or the state rests on a few "
-            "rare gradients. Try a smaller gain, larger batches or later steps; or use op.study."
-        )

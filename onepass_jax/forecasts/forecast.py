@@ -10,12 +10,7 @@ from numpy.typing import ArrayLike
 from onepass_jax.core.errors import InputError, OnePassWarning, check_count
 from onepass_jax.core.progress import progress_bar
 from onepass_jax.forecasts.dynamics import MethodTracer
-from onepass_jax.forecasts.extrapolation import (
-    MOST_UNCERTAINTY,
-    TRUSTED_FROM,
-    extrapolate,
-    refuse_if_uncertain,
-)
+from onepass_jax.forecasts.extrapolation import extrapolate
 from onepass_jax.forecasts.horizon import reported_steps
 from onepass_jax.forecasts.recursions import require_forecastable
 from onepass_jax.forecasts.result import Forecast, Forecasts
@@ -28,7 +23,6 @@ from onepass_jax.problems.problem import require_problem
 
 Several: TypeAlias = Sweep | Mapping[str, One | Sweep] | list[str]
 
-_WARNED_UNCERTAINTY = 0.25  # before `TRUSTED_FROM`; twice what is refused after it
 _LARGEST_IN_FULL = 500  # parameters; beyond, the standard gains come from H's diagonal if they can
 
 
@@ -55,7 +49,8 @@ def forecast(
     The transform's code is traced and differentiated, which gives a recursion for the mean and
     the covariance of its parameters and state. For a linear optimiser on least squares that is
     exact: SGD, momentum, averages, schedule-free SGD, weight decay, with any schedule. Otherwise
-    it is an approximation, which is made in two ways and refused if they differ by over 12%.
+    it is an approximation, which checks each of its numbers. A step that is uncertain by over 12%
+    is NaN, and the result's `reason` says why.
 
     Args:
         problem: What to estimate.
@@ -134,14 +129,6 @@ def _of_entry(
     listed = reported_steps(steps, examples, entry.batch_size)
     dynamics = tracer.dynamics(method, entry.batch_size, entry.factory, entry.settings)
     found = extrapolate(dynamics, listed).forecast
-    is_late = found.t >= TRUSTED_FROM * entry.batch_size
-    if np.iterable(examples if steps is None else steps):  # each of them was asked for
-        refuse_if_uncertain(found.t[is_late], found.uncertainty[is_late])
-    is_doubtful = found.uncertainty > np.where(is_late, MOST_UNCERTAINTY, _WARNED_UNCERTAINTY)
-    if is_doubtful.any():
-        message = (
-            f"Up to t = {found.t[is_doubtful].max():,}, this forecast is uncertain by as much as "
-            f"{found.uncertainty.max():.0%}. Its `uncertainty` has the figure for each step."
-        )
-        warnings.warn(message, OnePassWarning, stacklevel=3)
+    if found.reason and np.iterable(examples if steps is None else steps):  # each was asked for
+        warnings.warn(f"{found.reason} Its errors are NaN there.", OnePassWarning, stacklevel=3)
     return found

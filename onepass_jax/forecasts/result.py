@@ -29,13 +29,14 @@ class Forecast:
         variance: The trace of Cov u.
         excess_risk: E u'Hu/2, as in a study.
         exact: Whether nothing is approximated: the optimiser is linear, and the loss quadratic.
-        uncertainty: Of `squared_error`, relatively: how far a second approximation differs from
-            it. It is a guide and not a bound, and is 0 if `exact`.
+        uncertainty: How far its checks find the errors off, relatively and at the most. It is a
+            guide and not a bound, and is 0 if `exact`. Above 12%, the step's errors are NaN.
         rate: E|u|² tends to `limit`·t^−`rate`; a rate of 0 is a stationary error. Both are None
             if the error has settled on no such law by step 2³¹, where optax stops counting.
         limit: See `rate`.
         efficient_limit: tr H⁻¹GH⁻¹, the `limit` of an efficient method.
         stable: False if the error blows up some time after the last of `t`.
+        reason: Why some steps are NaN, or None if none is.
 
     Examples:
         >>> import optax, onepass_jax as op
@@ -57,6 +58,7 @@ class Forecast:
     limit: float | None
     efficient_limit: float
     stable: bool
+    reason: str | None = None
 
     def __repr__(self) -> str:
         return str(self.summary())
@@ -69,12 +71,13 @@ class Forecast:
         rows = [["t", "MSE", "bias²", "variance", "excess risk", "t·MSE", "uncertainty"]]
         for i in self._shown():
             errors = self.squared_error, self.squared_bias, self.variance, self.excess_risk
-            cells = [number(x[i]) for x in (*errors, self.t * self.squared_error)]
-            rows.append([f"{self.t[i]:,}", *cells, f"{self.uncertainty[i]:.0%}"])
+            values = [x[i] for x in (*errors, self.t * self.squared_error)]
+            cells = ["-" if np.isnan(x) else number(x) for x in values]
+            rows.append([f"{self.t[i]:,}", *cells, f"{min(self.uncertainty[i], 9.99):.0%}"])
         title = f"{self.problem}: {'exact' if self.exact else 'approximate'} forecast"
         title += f", tr H⁻¹GH⁻¹ = {number(self.efficient_limit)}"
         rows = [row[:-1] for row in rows] if self.exact else rows
-        return Table.of(title, rows, text=(), notes=[self._fate()])
+        return Table.of(title, rows, text=(), notes=[self._fate(), *filter(None, [self.reason])])
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
         """Draw the squared error against t, with its bias, its variance and its limit."""

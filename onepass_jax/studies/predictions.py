@@ -73,7 +73,7 @@ def prospect(found: Extrapolation, rate: float, limit: float, slack: float) -> P
 
 def _first_within(t: np.ndarray, ratios: np.ndarray, gap: float) -> float:
     """The first t from which the ratio stays this near to 1."""
-    outside = np.flatnonzero(np.abs(ratios - 1) > gap)
+    outside = np.flatnonzero(~(np.abs(ratios - 1) <= gap))
     if not len(outside):
         return 0.0
     return float(t[outside[-1] + 1]) if outside[-1] + 1 < len(t) else math.inf

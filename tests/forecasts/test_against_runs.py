@@ -117,10 +117,13 @@ def test_what_has_no_forecast_is_refused_with_the_reason(problem, tx, reason):
         op.forecast(problem, tx, steps=[1000])
 
 
-def test_early_steps_that_are_uncertain_are_warned_of():
-    with pytest.warns(op.OnePassWarning, match="uncertain"):
+def test_a_step_that_cannot_be_trusted_is_nan_with_the_reason():
+    with pytest.warns(op.OnePassWarning, match="No forecast can be trusted at t = 300"):
         found = op.forecast(RANDHIE, ADAPTIVE["adam"], steps=[300, 2000])
-    assert found.uncertainty[0] > 0.5 > 0.05 > found.uncertainty[1]
+    assert found.uncertainty[0] > 0.5 > 0.12 > found.uncertainty[1]
+    for errors in (found.squared_error, found.excess_risk, found.variance, found.squared_bias):
+        assert np.isnan(errors).tolist() == [True, False]
+    assert found.reason in str(found)
 
 
 def test_tuning_beats_a_grid_of_ten():

@@ -12,7 +12,7 @@ RECORDED = json.loads((Path(__file__).parents[1] / "fixtures" / "forecasts.json"
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:Up to t =")
+@pytest.mark.filterwarnings("ignore:No forecast can be trusted")
 @pytest.mark.parametrize("case", recorded_cases.CASES, ids=str)
 def test_it_is_within_a_thousandth_if_exact_and_else_within_its_uncertainty(case):
     found, old = recorded_cases.forecast(*case), RECORDED[", ".join(map(str, case))]

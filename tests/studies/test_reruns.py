@@ -132,3 +132,10 @@ def test_a_decomposition_follows_an_edit_of_its_solver_and_its_risk():
     expected = decompose(optax.sgd(0.02), lambda w: 0.02 * np.sum(np.asarray(w) ** 2))
     for found, right in zip(decompose(*edited), expected, strict=True):
         np.testing.assert_allclose(found, right, rtol=1e-4, atol=1e-7)
+
+
+def test_an_optimiser_that_draws_from_numpy_is_refused():
+    rng = np.random.default_rng(0)
+    noisy = optax.chain(optax.stateless(lambda g, _: g + rng.normal()), optax.sgd(0.1))
+    with pytest.raises(op.InputError, match="NumPy"):
+        op.study(op.problems.gaussian_mean(), {"it": noisy}, steps=10, key=jax.random.key(0))

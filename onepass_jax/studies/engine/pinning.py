@@ -62,7 +62,9 @@ def pin_method(
             after = one_run.step(method.transform, objective, *first, batch)
             return first, after, one_run.observe(method, _ANY_LEVEL, *after)
 
-    traced = tracing.trace(run, dict(settings), objective, batch, np.int32(0))
+    traced = tracing.repeatable_trace(
+        "The optimiser or its estimate", run, dict(settings), objective, batch, np.int32(0)
+    )
     # A compiled program returns its state in the classes that it was traced with, and a rerun
     # cell may have defined those again.
     classes = str([id(each) for each in _node_types(jax.tree.structure(traced.shapes))])

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from onepass_jax.forecasts import Forecast
-from onepass_jax.forecasts.extrapolation import TRUSTED_FROM, Extrapolation
+from onepass_jax.forecasts.extrapolation import Extrapolation
 from onepass_jax.methods.reference import Reference, trace
 from onepass_jax.methods.run_counts import gaussian_spread
 from onepass_jax.problems.parameters import flatten
@@ -20,6 +20,7 @@ from onepass_jax.studies.results.records import MethodResult
 from onepass_jax.studies.verdict import Z_99, Evidence, Verdict
 
 _EXACT_SLACK, _APPROXIMATE_SLACK = 0.002, 0.10  # the relative errors of the two kinds of forecast
+_HELD_FROM = 1000  # steps; in the first few, a sum of squares is too far from any assumed shape
 _FAR_OUT = 1000  # times a typical squared error
 _FALSE_ALARMS = 0.01  # the most that a stable method risks of being called diverged
 _NO_NOISE = 1e-20  # of the squared size of w* and of the start's error
@@ -99,6 +100,7 @@ def _diverged(result: MethodResult, squares: np.ndarray, ceiling: float) -> np.n
     """A run beyond the ceiling has diverged, unless that is how a stable gain spreads them."""
     quarter = _record_near(result, 1 / 4)
     curves = [each.squared_error for each in (result.exact, result.forecast) if each is not None]
+    curves = [curve for curve in curves if not np.isnan(curve[quarter])]
     late = result.errors["squared_error"].values[quarter:]  # of the first runs only
     late = np.nan_to_num(late, nan=np.inf, posinf=np.inf)
     if curves:
@@ -153,12 +155,18 @@ def _rounding(result: MethodResult, reference: Reference, truth: Truth, slack: f
 def _follows(
     result: MethodResult, forecast: Forecast, floor: np.ndarray, truth: Truth
 ) -> bool | None:
+    """Both errors are held to it, as a flat direction may be all of one and none of the other."""
     relative = _EXACT_SLACK if forecast.exact else _APPROXIMATE_SLACK + forecast.uncertainty
-    slack = floor + (relative + Z_99 * truth.limit_stderr) * forecast.squared_error
-    first = 0 if forecast.exact else min(TRUSTED_FROM * forecast.batch_size, forecast.t[-1])
-    arrays = result.squared_error, result.squared_error_stderr, forecast.squared_error, slack
-    mean, stderr, curve, slack = (array[forecast.t >= first] for array in arrays)
-    return verdict.compare(mean, stderr, len(result.diverged_runs), curve, slack).follows
+    first = 0 if forecast.exact else min(_HELD_FROM * forecast.batch_size, forecast.t[-1])
+    is_held = (forecast.t >= first) & ~np.isnan(forecast.squared_error)
+    answers = set()
+    for name, unit in (("squared_error", 1.0), ("excess_risk", abs(trace(truth.hessian)) / 2)):
+        curve = getattr(forecast, name)
+        slack = unit * floor + (relative + Z_99 * truth.limit_stderr) * curve
+        arrays = getattr(result, name), getattr(result, f"{name}_stderr"), curve, slack
+        mean, stderr, curve, slack = (array[is_held] for array in arrays)
+        answers.add(verdict.compare(mean, stderr, len(result.diverged_runs), curve, slack).follows)
+    return False if False in answers else None if None in answers else True
 
 
 def _of_exact_curve(

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from onepass_jax.core.errors import InputError
-from onepass_jax.forecasts.extrapolation import MOST_UNCERTAINTY
+from onepass_jax.forecasts.uncertainty import MOST_UNCERTAINTY
 from onepass_jax.studies.results.metric import Metric
 from onepass_jax.studies.results.records import MethodResult
 
@@ -89,13 +89,13 @@ def _errors(method: MethodResult) -> Iterator[tuple[str, Quantity]]:
         measured = {
             "squared_error": (method.squared_error, method.squared_error_stderr),
             "excess_risk": (method.excess_risk, method.excess_risk_stderr),
-            "squared_bias": (np.sum(method.bias**2, axis=1), None),
-            "variance": (np.sum(method.variances, axis=1), None),
+            "squared_bias": (method.squared_bias, None),
+            "variance": (method.variance, None),
         }
     for name, (mean, stderr) in measured.items():
         exact, forecast = method.exact and getattr(method.exact, name), None
         if method.forecast is not None:
-            # An adaptive method's forecast is often uncertain in its first steps.
+            # A stored result may hold numbers at steps that cannot be trusted.
             is_trusted = method.forecast.uncertainty <= MOST_UNCERTAINTY
             forecast = np.where(is_trusted, getattr(method.forecast, name), np.nan)
         yield name, Quantity(mean, stderr, method.errors.get(name), exact, forecast)

@@ -15,7 +15,7 @@ from onepass_jax.studies.results.metric import Metric
 from onepass_jax.studies.results.records import MethodResult
 
 _KIND = "study result"
-_VERSION = 3  # earlier versions lack the fields that have defaults
+_VERSION = 4  # earlier versions lack the fields that have defaults
 
 
 def save(path: PathLike, result: Any) -> None:

@@ -206,3 +206,12 @@ def test_format_version_3_still_opens():
     assert old["sgd[batch_size=2]"].batch_size == 2
     assert old.compare(*old).t.tolist() == [4, 8]
     assert old.provenance["key"] == [0, 0]
+
+
+def test_format_version_4_still_opens_and_draws_no_untrusted_step():
+    old = op.StudyResult.load(FIXTURES / "study-v4.npz")
+    found = old["adam"].forecast
+    assert found.t.tolist() == [300, 1500]
+    np.testing.assert_allclose(found.squared_error, [np.nan, 0.0421], rtol=1e-3)
+    assert found.reason.startswith("No forecast can be trusted")
+    assert np.isnan(found.plot().lines[0].get_ydata()[0])
