@@ -122,6 +122,17 @@ def two_way(frame):
     return np.c_[ols.params - half, ols.params + half]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("absorbed", [[], ["firm"], ["firm", "year"]])
+def test_two_ways_beside_fixed_effects_are_those_of_pyfixest(absorbed):
+    frame = panel()
+    model = quietly(frame, target="y", groups=["firm", "year"], categorical=absorbed)
+    with warnings.catch_warnings(action="ignore"):
+        formula = f"y ~ x | {' + '.join(absorbed)}" if absorbed else "y ~ x"
+        peer = pytest.importorskip("pyfixest").feols(formula, frame, vcov={"CRV1": "firm+year"})
+    np.testing.assert_allclose(model.conf_int()[0], peer.confint().loc["x"], rtol=1e-6)
+
+
 WAYS = {
     "names": lambda f: fit(f, target="y", groups=["firm", "year"], loss="squared"),
     "own columns": lambda f: fit(f[["x"]], f["y"], groups=f[["firm", "year"]], loss="squared"),

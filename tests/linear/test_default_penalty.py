@@ -5,6 +5,8 @@ import pytest
 import scipy.sparse
 import scipy.special
 import statsmodels.api as sm
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import log_loss
 
 import onepass_jax as op
 from tests.linear.test_outliers import drawn
@@ -13,12 +15,12 @@ slow = pytest.mark.slow
 METHODS = ["auto", "batch", "newton"]
 
 
-def shops(rows, levels, loss):
+def shops(rows, levels, loss, spread=1.0):
     """Popular shops charge more. The price is the first column."""
     rng = np.random.default_rng(0)
     shop = rng.integers(levels, size=rows)
     appeal = rng.normal(size=levels)[shop]
-    price = appeal + rng.normal(size=rows)
+    price = appeal + spread * rng.normal(size=rows)
     z = 2 * appeal - 0.5 * price
     y = z + rng.normal(size=rows) if loss == "squared" else drawn(z / 2, loss, rng)
     factor = scipy.sparse.eye_array(levels, format="csr")[shop]
@@ -53,6 +55,14 @@ def absorbed_slope(y, x, level, loss):
 )
 def test_a_large_factor_does_not_bias_a_column_that_goes_with_it(rows, levels, method, loss):
     X, y, price, shop = shops(rows, levels, loss)
+    slope, error = absorbed_slope(y, price, shop, loss)
+    assert abs(op.fit(X, y, loss=loss, method=method).coef[0] - slope) < error / 2
+
+
+@pytest.mark.parametrize("loss", ["log", "poisson"])
+@pytest.mark.parametrize("method", ["auto", pytest.param("batch", marks=slow)])
+def test_nor_one_that_hardly_varies_within_a_level(loss, method):
+    X, y, price, shop = shops(24_000, 1200, loss, spread=0.07)
     slope, error = absorbed_slope(y, price, shop, loss)
     assert abs(op.fit(X, y, loss=loss, method=method).coef[0] - slope) < error / 2
 
@@ -137,6 +147,20 @@ def test_separable_classes_and_more_columns_than_rows_predict_well(method):
     assert narrow.evaluate(X[300:], y[300:]).loss < few.evaluate(X[300:], y[300:]).loss < np.log(2)
 
 
+@slow
+def test_hundreds_of_classes_end_at_the_optimum():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(5000, 3))
+    y = np.argsort(np.argsort(X.sum(1) + rng.normal(size=5000))) * 900 // 5000
+    model = op.fit(X, y, loss="log", l2=1e-4)
+    peer = LogisticRegression(C=1 / (5000 * 1e-4), tol=1e-6, max_iter=1000).fit(X, y)
+    least = log_loss(y, peer.predict_proba(X)) + 1e-4 / 2 * np.square(peer.coef_).sum()
+    assert model.evaluate(X, y).cost == pytest.approx(least, rel=1e-4)
+    default = op.fit(X, y, loss="log")
+    assert default.passes == 1
+    assert default.evaluate(X, y).loss < least
+
+
 def test_intervals_and_sgd_have_no_penalty():
     X, y = mixed_table("log")
     for options in {"intervals": "plug-in"}, {"method": "asgd"}:
@@ -155,6 +179,8 @@ def test_intervals_and_sgd_have_no_penalty():
         "w8a",
         "ijcnn1",
         "skin_nonskin",
+        "mnist",
+        "california_housing, unscaled",
         "diamonds, unscaled",
         "randhie",
     ],

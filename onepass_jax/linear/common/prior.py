@@ -32,10 +32,8 @@ _TEXT_COLUMNS, _TEXT_ENTRIES, _RARE_SHARE = 200, 8, 0.01
 # A column is common if this share of the rows have it. `correction` needs so many other columns.
 _COMMON_SHARE, _MANY_LEVELS = 0.05, 20
 _PINNED, _LOOSE = 1e5, 1e-4  # precisions, over the rows' curvature and over the prior's
-_CORRECTIONS = 3  # each leaves the share of a bias that the prior has in that weight's precision
-_TAIL = (
-    2.0  # a weight w pulls by at most this over w, so by half a standard error if it is 4 of them
-)
+# A weight w pulls by at most this over w, so by half a standard error if it is 4 of them.
+_TAIL = 2.0
 _SETTLED = 1.5  # the factor within which a precision does not follow a new answer
 MOST_TRIALS = 30  # of following the answer. A guard only: it settles in a few
 
@@ -248,16 +246,18 @@ class Prior:
 
         `solver(p)` multiplies by the inverse of the losses' Hessian plus diag(p).
         """
-        move, pins = np.zeros_like(theta), np.zeros_like(penalty)
-        common = self._common_rows(theta)
-        pins[common] = _PINNED * mass * self.repeats * penalty[common] / self.noise
-        rare = np.where(pins > 0, 0, penalty)
-        if not pins.any() or np.count_nonzero(rare) < _MANY_LEVELS:
-            return move
-        profiled, penalised = solver(pins + _LOOSE * rare), solver(penalty)
-        for _ in range(_CORRECTIONS):
-            move = penalised(pins * profiled(rare * (theta + move)))
-        return move
+        own, common = np.zeros_like(penalty), self._common_rows(theta)
+        own[common] = penalty[common]
+        rare = penalty - own
+        if not own.any() or np.count_nonzero(rare) < _MANY_LEVELS:
+            return np.zeros_like(theta)
+        # The move has a prior of its own, with a standard deviation of 1 on the score.
+        loose = _SCORE_VARIANCE * own + _LOOSE * rare
+        profiled = solver(loose)
+        move = profiled(rare * theta)
+        move = move - profiled(loose * move)  # less the part that only the priors decide
+        pins = _PINNED * mass * self.repeats * own / self.noise
+        return solver(pins + rare)(pins * move)
 
     def follows(self, precision: np.ndarray, theta: np.ndarray, mean_cost: float) -> bool:
         """Adapt to an answer, if that changes the penalty much. Returns whether it did.
