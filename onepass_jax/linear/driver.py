@@ -89,7 +89,8 @@ def fit(
             unit, which fades as 1/n; with intervals, and for "sgd" and "asgd", there is none.
         method: "auto" needs no tuning, and comes near the optimum in one pass. "sgd" and "asgd"
             are plain and averaged SGD, "newton" is online Newton, and "batch" finds the optimum.
-        epochs: The number of passes. "batch" takes as many as it needs.
+        epochs: The number of passes. By default one, and more if that ends far from the optimum and
+            the rows can be read again. "batch" takes as many as it needs.
         shuffle: Whether each pass visits the rows in a new random order.
         seed: The seed of those orders.
         engine: "numba" runs CPU kernels, and "jax" the same rules on JAX's default device. "auto"

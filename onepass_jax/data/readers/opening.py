@@ -35,9 +35,13 @@ def as_utf8(text: bytes) -> bytes:
     """Whole lines in UTF-8 or Windows-1252, as UTF-8 with no byte-order marks."""
     if text.isascii():
         return text
+    text = text.replace(codecs.BOM_UTF8, b"")
+    with contextlib.suppress(UnicodeDecodeError):  # ten times as fast as ftfy finds UTF-8
+        text.decode()
+        return text
     import ftfy
 
-    return ftfy.guess_bytes(text.replace(codecs.BOM_UTF8, b""))[0].encode()
+    return ftfy.guess_bytes(text)[0].encode()
 
 
 def display_name(path: PathLike) -> str:

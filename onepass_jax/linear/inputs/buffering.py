@@ -2,7 +2,7 @@
 
 import itertools
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import scipy.sparse as sp
@@ -30,7 +30,7 @@ def buffered(source: Source, seed: int, memory: float = pipeline.DEFAULT_MEMORY)
     def shuffled(turn: int) -> Iterator[Chunk]:
         rng, check = np.random.default_rng([seed, turn, 0, 1]), pipeline.OrderCheck()
         # Chunks of different forms are not joined, so that the trainer can name the difference.
-        for _, alike in itertools.groupby(_pieces(source.chunks(), memory), _form):
+        for _, alike in itertools.groupby(_pieces(source, memory), _form):
             for chunk in _mixed(alike, memory, rng):
                 yield chunk
                 check.add(chunk.y)
@@ -78,15 +78,16 @@ def _bytes(chunk: Chunk) -> int:
     return _PIECE_OVERHEAD + sum(array.nbytes for array in [*arrays, *_columns(chunk).values()])
 
 
-def _pieces(chunks: Iterable[Chunk], memory: float) -> Iterator[Chunk]:
-    """They are copies, as an iterable may fill the same arrays again for its next chunk."""
+def _pieces(source: Source, memory: float) -> Iterator[Chunk]:
+    """They are copies if the iterable may fill the same arrays again for its next chunk."""
+    kept = np.ascontiguousarray if source.is_held else np.ndarray.copy
     piece_bytes = max(pipeline.sizes(memory)[2], 8 * _PIECE_OVERHEAD)
-    for chunk in chunks:
+    for chunk in source.chunks():
         step = max(1, len(chunk.y) * piece_bytes // _bytes(chunk))
         for start in range(0, len(chunk.y), step):
             rows = slice(start, start + step)
-            columns = {name: x[rows].copy() for name, x in _columns(chunk).items()}
-            X = chunk.X[rows].copy() if isinstance(chunk.X, np.ndarray) else chunk.X[rows]
+            columns = {name: kept(x[rows]) for name, x in _columns(chunk).items()}
+            X = kept(chunk.X[rows]) if isinstance(chunk.X, np.ndarray) else chunk.X[rows]
             yield chunk._replace(X=X, first_row=chunk.first_row + start, **columns)  # type: ignore[arg-type]
 
 

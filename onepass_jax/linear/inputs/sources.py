@@ -25,6 +25,7 @@ class Source(NamedTuple):
     shuffled: Callable[[int], Iterable[Chunk]] | None = None  # starts a pass in the nth order
     schema: Schema | None = None  # of a file or a frame
     classes: np.ndarray | None = None  # where they are known from more than the first chunk
+    is_held: bool = False  # whether all chunks exist at once, so that none reuses another's arrays
 
     def to_learn(self, turn: int) -> Iterable[Chunk]:
         """The chunks of a training pass. They depend only on the source, the seed and `turn`."""
@@ -83,4 +84,5 @@ def as_source(
             "A stream carries its own groups. Make each chunk (X, y, weights or None, offset or "
             "None, groups)."
         )
-    return Source(lambda: _stream(X, feature_names), repeatable=not isinstance(X, Iterator))
+    repeatable, is_held = not isinstance(X, Iterator), type(X) in (list, tuple)
+    return Source(lambda: _stream(X, feature_names), repeatable=repeatable, is_held=is_held)
