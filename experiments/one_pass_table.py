@@ -76,6 +76,16 @@ def ours(task: Task, **options: Any) -> Run:
     return Run(model.decision_function(task.X_test), seconds, model.evaluate(task.X, task.y).cost)
 
 
+def default_penalty(task: Task) -> dict[str, str]:
+    """The passes of a fit with no options, and its test loss over that with a fixed penalty."""
+    default, fixed = (op.fit(task.X, task.y, loss=task.loss, l2=l2) for l2 in (None, 1e-4))
+    own, other = (
+        held_out_loss(task, Run(model.decision_function(task.X_test), np.nan))
+        for model in (default, fixed)
+    )
+    return {"passes": str(default.passes), "test loss over that of l2=1e-4": f"{own / other:.3f}"}
+
+
 def scikit_learn(task: Task, *, average: bool) -> list[Run]:
     if task.loss == "poisson":  # its SGD has no such loss
         return []
@@ -139,7 +149,7 @@ def _print_table(title: str, rows: dict[str, dict[str, str]]) -> None:
 
 
 def main(names: list[str]) -> None:
-    gaps, times = {}, {}
+    gaps, times, defaults = {}, {}, {}
     for name in names:
         task, target = load(data_folder(), name), TARGETS[name]
         ours(task._replace(X=task.X[:1200], y=task.y[:1200]), method="batch")  # loads the kernels
@@ -163,8 +173,10 @@ def main(names: list[str]) -> None:
             method: f"{1000 * np.median([run.seconds for run in runs]):,.0f}" if runs else ""
             for method, runs in (peers | {"`auto`": own, "`batch`": [optimum]}).items()
         }
+        defaults[name] = default_penalty(task)
     _print_table("% above the optimum", gaps)
     _print_table("milliseconds", times)
+    _print_table("the default penalty", defaults)
 
 
 if __name__ == "__main__":
