@@ -13,6 +13,7 @@ from .core.errors import InputError as InputError
 from .core.errors import OnePassWarning as OnePassWarning
 from .forecasts import Forecast as Forecast
 from .forecasts import Forecasts as Forecasts
+from .forecasts import NetworkForecast as NetworkForecast
 from .forecasts import Tuned as Tuned
 from .forecasts import differentiable_forecast as differentiable_forecast
 from .forecasts import forecast as forecast

@@ -1,12 +1,14 @@
 """`differentiable_forecast`: the error at a horizon, as a pure JAX function of hyperparameters."""
 
+import contextlib
 import weakref
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax.typing import ArrayLike
 
 from onepass_jax.core.arrays import PyTree, Traced
@@ -15,12 +17,15 @@ from onepass_jax.forecasts.dynamics import Dynamics, effect_at, traced_recursion
 from onepass_jax.forecasts.horizon import last_step
 from onepass_jax.forecasts.leaps.in_jax import leap_to
 from onepass_jax.forecasts.moments import Effect, StateMoments
+from onepass_jax.forecasts.network.differentiable import final_change
+from onepass_jax.forecasts.network.forecast import is_network
 from onepass_jax.forecasts.recursions.interface import Recursion, Start
 from onepass_jax.forecasts.trace.counters import Counters
 from onepass_jax.forecasts.trace.schedules import are_smooth
 from onepass_jax.forecasts.trace.step import Clock, Settings
 from onepass_jax.forecasts.trajectory import BLOWN_UP
 from onepass_jax.methods.method import Factory, as_method
+from onepass_jax.methods.resuming import resumed_factory
 from onepass_jax.problems import Problem
 from onepass_jax.problems.problem import require_problem
 
@@ -44,6 +49,7 @@ def differentiable_forecast(
     steps: int | None = None,
     batch_size: int = 1,
     examples: int | None = None,
+    state: optax.OptState | None = None,
 ) -> Callable[..., FinalError]:
     """The forecast at a horizon as a function `f(**hyperparameters)`, for `jit`, `grad` and `vmap`.
 
@@ -56,6 +62,10 @@ def differentiable_forecast(
     step out on concrete numbers, and refuses settings at which its two closures differ; a traced
     function can do neither.
 
+    On a problem of `local_quadratic` its result has `loss_change` and `from_noise`, and a gradient
+    costs a few forecasts however many numbers it is taken by. That is the quadratic model with no
+    check of where it gives way, so give the setting that you choose to `forecast`.
+
     Args:
         problem: What to estimate.
         factory: Takes the hyperparameters by name, and returns a transform or a `Method`. They are
@@ -64,6 +74,7 @@ def differentiable_forecast(
         steps: The horizon.
         batch_size: The examples in a step, unless the `Method` has its own.
         examples: In place of `steps`: where t ends.
+        state: The optimiser's state to go on from, as for `forecast`.
 
     Examples:
         >>> import jax, optax, onepass_jax as op
@@ -80,22 +91,19 @@ def differentiable_forecast(
             f"such as optax.sgd, but got a {type(factory).__name__}."
         )
     last_step(steps, examples, batch_size)  # checks them
+    factory = resumed_factory(factory, state)
 
     def forecast(**hyperparameters: ArrayLike) -> FinalError:
         if not hyperparameters:
             raise InputError("Give the hyperparameters by name, as in f(learning_rate=0.1).")
         given = {name: _as_array(name, value) for name, value in hyperparameters.items()}
         # The recursion is prepared on the host, even if this call is being traced.
-        with jax.core.eval_context():
+        with jax.core.eval_context(), _explaining_traced_settings():
             stand_ins = {name: np.ones(x.shape, x.dtype) for name, x in given.items()}
-            recursion = _exact_recursion(problem.snapshot(), factory, stand_ins, batch_size)
-            counters = Dynamics(recursion, stand_ins).counters
-        horizon = last_step(steps, examples, recursion.batch_size)
-        counters.require(horizon)
-        known = _COMPILED.setdefault(recursion, {})
-        if horizon not in known:
-            known[horizon] = _compiled(weakref.proxy(recursion), counters, horizon)
-        return known[horizon](given)
+            now, size = problem.snapshot(), _batch_size(factory, stand_ins, batch_size)
+            prepare = final_change if is_network(now) else _final_error
+            compiled = prepare(now, factory, stand_ins, size, last_step(steps, examples, size))
+        return cast(FinalError, compiled(given))
 
     return forecast
 
@@ -115,21 +123,31 @@ def _as_array(name: str, value: ArrayLike) -> jax.Array:
         ) from error
 
 
-def _exact_recursion(
-    problem: Problem, factory: Factory, settings: Settings, batch_size: int
-) -> Recursion:
-    sizes = []
+@contextlib.contextmanager
+def _explaining_traced_settings() -> Iterator[None]:
     try:
-        jax.eval_shape(
-            lambda x: sizes.append(as_method(factory(**x)).batch_size_or(batch_size)), settings
-        )
-        recursion = traced_recursion(problem, factory, settings, sizes[0])
+        yield
     except jax.errors.JAXTypeError as error:
         raise InputError(
             "The factory needs the values of its hyperparameters, to branch on them or to convert "
             "them, and here they are traced. Use jnp.where in place of if, or fix that "
             "hyperparameter in the factory with functools.partial."
         ) from error
+
+
+def _batch_size(factory: Factory, settings: Settings, batch_size: int) -> int:
+    """That of the factory's method."""
+    sizes = []
+    jax.eval_shape(
+        lambda x: sizes.append(as_method(factory(**x)).batch_size_or(batch_size)), settings
+    )
+    return sizes[0]
+
+
+def _final_error(
+    problem: Problem, factory: Factory, settings: Settings, batch_size: int, steps: int
+) -> Callable[[Settings], FinalError]:
+    recursion = traced_recursion(problem, factory, settings, batch_size)
     if not recursion.exact:
         raise InputError(
             "Only an exact forecast can be differentiated: that of a linear optimiser, on least "
@@ -141,7 +159,12 @@ def _exact_recursion(
             "This optimiser's counters depend on a hyperparameter, so their cycle cannot be known "
             "ahead. Fix that hyperparameter in the factory with functools.partial."
         )
-    return recursion
+    counters = Dynamics(recursion, settings).counters
+    counters.require(steps)
+    known = _COMPILED.setdefault(recursion, {})
+    if steps not in known:
+        known[steps] = _compiled(weakref.proxy(recursion), counters, steps)
+    return known[steps]
 
 
 def _compiled(

@@ -2,9 +2,10 @@
 
 import warnings
 from collections.abc import Mapping
-from typing import TypeAlias, TypedDict, Unpack, overload
+from typing import TypeAlias, TypedDict, Unpack, cast, overload
 
 import numpy as np
+import optax
 from numpy.typing import ArrayLike
 
 from onepass_jax.core.errors import InputError, OnePassWarning, check_count
@@ -12,11 +13,14 @@ from onepass_jax.core.progress import progress_bar
 from onepass_jax.forecasts.dynamics import MethodTracer
 from onepass_jax.forecasts.extrapolation import extrapolate
 from onepass_jax.forecasts.horizon import reported_steps
+from onepass_jax.forecasts.network.forecast import forecast_network, is_network
+from onepass_jax.forecasts.network.result import NetworkForecasts
 from onepass_jax.forecasts.recursions import require_forecastable
 from onepass_jax.forecasts.result import Forecast, Forecasts
 from onepass_jax.methods.entries import Entry, One, entries_of, standard_method
 from onepass_jax.methods.method import as_method
 from onepass_jax.methods.reference import Reference
+from onepass_jax.methods.resuming import resumed_entries
 from onepass_jax.methods.sweeps import Sweep
 from onepass_jax.problems import Problem
 from onepass_jax.problems.problem import require_problem
@@ -30,6 +34,7 @@ class _Options(TypedDict, total=False):
     steps: int | ArrayLike | None
     batch_size: int
     examples: int | ArrayLike | None
+    state: optax.OptState | None
 
 
 @overload
@@ -43,6 +48,7 @@ def forecast(
     steps: int | ArrayLike | None = None,
     batch_size: int = 1,
     examples: int | ArrayLike | None = None,
+    state: optax.OptState | None = None,
 ) -> Forecast | Forecasts:
     r"""The expected error :math:`E|w_t - w^*|^2` of an optimiser, with no run simulated.
 
@@ -51,6 +57,8 @@ def forecast(
     exact: SGD, momentum, averages, schedule-free SGD, weight decay, with any schedule. Otherwise
     it is an approximation, which checks each of its numbers. A step that is uncertain by over 12%
     is NaN, and the result's `reason` says why.
+
+    On a problem of `local_quadratic` it gives a `NetworkForecast`, of the change of the loss.
 
     Args:
         problem: What to estimate.
@@ -62,6 +70,8 @@ def forecast(
         batch_size: The examples in a step, so that t is `steps * batch_size`. A `Method` may have
             its own.
         examples: In place of `steps`: the values of t at which to report, or the last of them.
+        state: The optimiser's state to go on from, as a checkpoint holds it. A schedule in it goes
+            on from its count, and one that replaces a constant gain starts at 0.
 
     Raises:
         InputError: If the gain is unstable, or no forecast can be trusted: the step jumps (as
@@ -83,7 +93,8 @@ def forecast(
         require_problem(problem, "forecast"),
         check_count("batch_size", batch_size),
     )
-    require_forecastable(problem)
+    if not is_network(problem):
+        require_forecastable(problem)
     if steps is not None or examples is not None:
         reported_steps(steps, examples, 1)  # checks them before anything slow is done
     is_one = hasattr(method, "init") or not isinstance(method, Sweep | Mapping | list | tuple)
@@ -91,7 +102,8 @@ def forecast(
         method = as_method(method)
     names_one = isinstance(method, str) or not is_one
     reference = Reference.of(problem, problem.size <= _LARGEST_IN_FULL) if names_one else None
-    entries, tracer = entries_of(reference, method, batch_size), MethodTracer(problem)
+    entries = resumed_entries(entries_of(reference, method, batch_size), state)
+    tracer = MethodTracer(problem)
     if is_one:
         return _of_entry(entries[0], tracer, reference, steps, examples)
 
@@ -107,7 +119,7 @@ def forecast(
         name, reason = next(iter(refused.items()))
         raise InputError(f"None of these methods has a forecast. Of {name}: {reason}")
     settings = {entry.name: entry.hyperparameters for entry in entries if entry.name in found}
-    return Forecasts(found, refused, settings)
+    return (NetworkForecasts if is_network(problem) else Forecasts)(found, refused, settings)
 
 
 def _of_entry(
@@ -127,8 +139,14 @@ def _of_entry(
     if steps is None and examples is None:
         steps = own_steps
     listed = reported_steps(steps, examples, entry.batch_size)
+    listed_each = np.iterable(examples if steps is None else steps)
+    if is_network(tracer.problem):
+        change = forecast_network(tracer.problem, method, entry.batch_size, listed)
+        if np.isnan(change.loss_change if listed_each else change.loss_change[-1]).any():
+            warnings.warn(f"{change.reason} It is NaN there.", OnePassWarning, stacklevel=3)
+        return cast(Forecast, change)
     dynamics = tracer.dynamics(method, entry.batch_size, entry.factory, entry.settings)
     found = extrapolate(dynamics, listed).forecast
-    if found.reason and np.iterable(examples if steps is None else steps):  # each was asked for
+    if found.reason and listed_each:
         warnings.warn(f"{found.reason} Its errors are NaN there.", OnePassWarning, stacklevel=3)
     return found

@@ -10,6 +10,7 @@ from onepass_jax.problems.catalog.densities import (
     poisson_density,
 )
 from onepass_jax.problems.catalog.markov import autoregressive_mean, temporal_difference
+from onepass_jax.problems.catalog.network import local_quadratic
 from onepass_jax.problems.catalog.scaling import power_law, random_features
 from onepass_jax.problems.catalog.synthetic import (
     gaussian_mean,
@@ -29,6 +30,7 @@ __all__ = [
     "gaussian_density",
     "gaussian_mean",
     "gaussian_regression",
+    "local_quadratic",
     "logistic_regression",
     "multivariate_gaussian_density",
     "poisson_density",

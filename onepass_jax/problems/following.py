@@ -92,6 +92,9 @@ class Follower(Generic[Snapshot]):
         match name:
             case "loss":
                 return jax.value_and_grad(function)(params, example)
+            case "network":
+                batch = jax.tree.map(lambda leaf: jax.numpy.stack([leaf, leaf]), example)
+                return jax.value_and_grad(lambda w: function(w, batch)[1].sum())(params)
             case "direction":
                 return function(params, example)
             case "sample_block":

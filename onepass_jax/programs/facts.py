@@ -54,7 +54,7 @@ def infer(equation: Any, operands: list[Facts]) -> list[Facts]:
     sources = frozenset().union(*(operand.sources for operand in operands))
     if _draws_random_numbers(equation):
         sources |= {RANDOM_NUMBERS}
-    has_offset = _has_offset(name, [operand.has_offset for operand in operands])
+    has_offset = _has_offset(equation, [operand.has_offset for operand in operands])
     if not any(operand.degree for operand in operands):
         return [Facts(sources, has_offset=has_offset)] * len(result)
     marked = [var for var, x in zip(equation.invars, operands, strict=True) if x.degree]
@@ -86,7 +86,10 @@ def _degree(equation: Any, degrees: list[int]) -> int:
     return 2
 
 
-def _has_offset(name: str, offsets: list[bool]) -> bool:
+def _has_offset(equation: Any, offsets: list[bool]) -> bool:
+    name = equation.primitive.name
+    if name == "integer_pow" and equation.params["y"] > 0:
+        return offsets[0]
     if name == "select_n":
         return any(offsets[1:])
     if name in ADDITIVE | {"broadcast_in_dim", "convert_element_type"}:
