@@ -58,7 +58,7 @@ def test_separable_classes_with_a_fair_penalty_reach_the_optimum(task):
 )
 def test_the_known_weak_cases_warn(task, name, l2, message):
     with pytest.warns(op.OnePassWarning, match=message):
-        op.fit(*task(name)[:2], l2=l2)
+        op.fit(*task(name)[:2], l2=l2, epochs=1)
 
 
 @pytest.mark.filterwarnings("ignore:Maximum number of iteration")
