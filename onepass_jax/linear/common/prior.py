@@ -34,6 +34,7 @@ _COMMON_SHARE, _MANY_LEVELS = 0.05, 20
 _PINNED, _LOOSE = 1e5, 1e-4  # precisions, over the rows' curvature and over the prior's
 # A weight w pulls by at most this over w, so by half a standard error if it is 4 of them.
 _TAIL = 2.0
+_CROWDED_NOISE = 1e-2  # of the target's variance: far above rounding, and below most real noise
 _SETTLED = 1.5  # the factor within which a precision does not follow a new answer
 MOST_TRIALS = 30  # of following the answer. A guard only: it settles in a few
 
@@ -207,11 +208,14 @@ class Prior:
         """The precision of each of `width` features, once there have been so many rows."""
         own = self.precision * (self.since < max(rows, 1))
         # With too few rows to tell the full columns apart, they share one prior, as words do.
-        surplus = rows * self.repeats / max(self.full, 1)
-        own[: self.full] *= 1 + self.crowded / (1 + surplus**8)
+        own[: self.full] *= 1 + self.crowded * self._crowding(rows)
         precision, inside = np.full(width, self.shared), self.columns < width
         precision[self.columns[inside]] = own[inside]
         return precision
+
+    def _crowding(self, rows: int) -> float:
+        """Near 1 while the full columns outnumber the rows, and soon after near 0."""
+        return 1 / (1 + (rows * self.repeats / max(self.full, 1)) ** 8)
 
     def _common_rows(self, theta: np.ndarray) -> np.ndarray:
         return 1 + self.common[self.common < len(theta) - 1]
@@ -262,11 +266,12 @@ class Prior:
     def follows(self, precision: np.ndarray, theta: np.ndarray, mean_cost: float) -> bool:
         """Adapt to an answer, if that changes the penalty much. Returns whether it did.
 
-        The noise of least squares is told from its cost. With the penalty in it, that does not
-        vanish where the weights outnumber the rows.
+        The noise of least squares is told from its cost. Where the weights outnumber the rows that
+        can vanish, and rounding would then choose among the exact fits, so it has a floor.
         """
         if self.target_variance:
-            noise = float(np.clip(2 * mean_cost / self.target_variance, 1e-12, 1))
+            least = max(1e-12, _CROWDED_NOISE * self._crowding(self.rows))
+            noise = float(np.clip(2 * mean_cost / self.target_variance, least, 1))
             has_moved = max(noise / self.noise, self.noise / noise) > _SETTLED
             self.noise = noise if has_moved else self.noise
             return has_moved

@@ -213,7 +213,8 @@ def as_groups(groups: ArrayLike, rows: int) -> np.ndarray:
     """An int64 id for each row, the same as a file's column would give; or a pair of them."""
     if both := TwoWays.of(groups):
         return np.column_stack([_ids(column, rows) for column in both])
-    if (shape := getattr(groups, "shape", ()))[1:] > (2,):
+    shape: tuple[int, ...] = getattr(groups, "shape", ())
+    if len(shape) > 1 and shape[1] > 2:
         raise InputError(f"groups has {shape[1]} columns. Give one, or two to cluster two ways.")
     return _ids(groups, rows)
 
