@@ -263,14 +263,16 @@ class Prior:
         pins = _PINNED * mass * self.repeats * own / self.noise
         return solver(pins + rare)(pins * move)
 
-    def follows(self, precision: np.ndarray, theta: np.ndarray, mean_cost: float) -> bool:
-        """Adapt to an answer, if that changes the penalty much. Returns whether it did.
+    def follows(
+        self, precision: np.ndarray, theta: np.ndarray, mean_cost: float, rows: int
+    ) -> bool:
+        """Adapt to an answer for so many rows, if the penalty changes much. Returns whether it did.
 
         The noise of least squares is told from its cost. Where the weights outnumber the rows that
         can vanish, and rounding would then choose among the exact fits, so it has a floor.
         """
         if self.target_variance:
-            least = max(1e-12, _CROWDED_NOISE * self._crowding(self.rows))
+            least = max(1e-12, _CROWDED_NOISE * self._crowding(rows))
             noise = float(np.clip(2 * mean_cost / self.target_variance, least, 1))
             has_moved = max(noise / self.noise, self.noise / noise) > _SETTLED
             self.noise = noise if has_moved else self.noise

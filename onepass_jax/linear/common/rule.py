@@ -83,7 +83,9 @@ class SecondOrderRule(abc.ABC):
     def follows(self, theta: np.ndarray, mean_cost: float) -> bool:
         """Let the default penalty adapt to an answer. Returns whether it has changed."""
         prior = self.prior
-        return prior is not None and prior.follows(self._precision(prior), theta, mean_cost)
+        return prior is not None and prior.follows(
+            self._precision(prior), theta, mean_cost, self.rows
+        )
 
     def look_at(self, rows: Rows) -> None:
         """Show the prior the next rows, once and before they are learned."""

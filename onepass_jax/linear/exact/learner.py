@@ -138,7 +138,7 @@ class Optimum(Learner[None]):
                 theta, solution = solve(cost, theta)
         precision = exact.penalty[1:, 0] * exact.rows.size  # beside the sum of the losses
         for _ in range(MOST_TRIALS):
-            if prior is None or not prior.follows(precision, theta, solution.cost):
+            if prior is None or not prior.follows(precision, theta, solution.cost, prior.rows):
                 break
             exact.penalty = cost.penalty = prior.penalty(precision) / exact.rows.size
             theta, solution = solve(cost, theta)
