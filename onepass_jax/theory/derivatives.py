@@ -35,7 +35,7 @@ def hessian(loss: Loss, params: Any, examples: Any) -> np.ndarray:
         >>> hessian(lambda w, x: (w * x) ** 2 / 2, 0.0, np.array([1.0, 3.0]))
         array([[5.]])
     """
-    return _finite("Hessian", mean_over(example_hessian, loss, params, examples))
+    return _finite("Hessian", mean_hessian(loss, params, examples))
 
 
 def gradient_covariance(
@@ -58,11 +58,14 @@ def gradient_covariance(
         array([[8.]])
     """
     mean = mean_over(example_gradient, loss, params, examples)
+    each = _in_chunks(_each_of(example_gradient), loss, params, examples)
     if groups is None:
-        return _finite("gradient", mean_over(_gradient_spread, loss, params, examples, mean))
+        centred = (gradients - mean for _, gradients in each)
+        total = sum((rows.T @ rows for rows in centred), np.zeros(()))
+        return _finite("gradient", total / count_rows(examples))
     ids, codes = encode_groups(groups, count_rows(examples), fewest=2)
     sums = np.zeros((len(ids), len(mean)))
-    for rows, gradients in _in_chunks(_each_of(example_gradient), loss, params, examples):
+    for rows, gradients in each:
         np.add.at(sums, codes[rows], gradients - mean)
     return _finite("gradient", sums.T @ sums / len(codes))
 
@@ -119,8 +122,15 @@ def mean_over(
     quantity: Callable[..., Any], loss: Loss, params: Any, examples: Any, *extra: Any
 ) -> Any:
     """The mean over the examples of `quantity(loss_of_flat_params, flat_params, *extra)`."""
-    chunks = _in_chunks(_sum_of(quantity), loss, params, examples, *extra)
+    holds_matrix = quantity not in (example_value, example_gradient)
+    chunks = _in_chunks(_sum_of(quantity), loss, params, examples, *extra, square=holds_matrix)
     return sum(total for _, total in chunks) / count_rows(examples)
+
+
+def mean_hessian(loss: Loss, params: Any, examples: Any) -> np.ndarray:
+    """The Hessian of the mean loss. No example's own is formed, which would be far slower."""
+    chunks = _in_chunks(_hessian_of_sum, loss, params, examples, square=True)
+    return sum((total for _, total in chunks), np.zeros(())) / count_rows(examples)
 
 
 def example_value(loss: Callable[[jax.Array], jax.Array], flat: jax.Array) -> jax.Array:
@@ -131,23 +141,24 @@ def example_gradient(loss: Callable[[jax.Array], jax.Array], flat: jax.Array) ->
     return jax.grad(loss)(flat)
 
 
-def example_hessian(loss: Callable[[jax.Array], jax.Array], flat: jax.Array) -> jax.Array:
-    return jax.hessian(loss)(flat)
-
-
-def _gradient_spread(loss: Any, flat: jax.Array, mean: jax.Array) -> jax.Array:
-    centred = jax.grad(loss)(flat) - mean
-    return jnp.outer(centred, centred)
+def _hessian_of_sum(loss: Loss, params: Any, examples: Any, extra: Any) -> jax.Array:
+    flat, unravel = ravel_pytree(params)
+    return jax.hessian(lambda w: jnp.sum(jax.vmap(loss, (None, 0))(unravel(w), examples)))(flat)
 
 
 def _in_chunks(
-    function: Callable[..., jax.Array], loss: Loss, params: Any, examples: Any, *extra: Any
+    function: Callable[..., jax.Array],
+    loss: Loss,
+    params: Any,
+    examples: Any,
+    *extra: Any,
+    square: bool = False,
 ) -> Iterator[tuple[slice, Any]]:
-    """Some rows at a time, and the function's value on them."""
+    """Some rows at a time, and the function's value on them. A `square` one takes d² a row."""
     params = jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), params)
     size = sum(leaf.size for leaf in jax.tree.leaves(params))
     require_room_for_matrices(size)
-    chunk_rows = max(1, min(_ROWS_AT_ONCE, 2**23 // size**2))
+    chunk_rows = max(1, min(_ROWS_AT_ONCE, 2**23 // size ** (1 + square)))
     for first in range(0, count_rows(examples), chunk_rows):
         rows = slice(first, first + chunk_rows)
         chunk = jax.tree.map(operator.itemgetter(rows), examples)

@@ -10,6 +10,7 @@ from onepass_jax.core.errors import InputError
 from onepass_jax.core.matrices import positive_definite
 
 _ITERATIONS, _LAST_STEPS = 100, 10
+_APPROACH = 60  # iterations: a well-scaled loss needs some 30; Newton's method does the rest
 _ROUNDOFF = 1e-14  # of a cost that is a sum over many rows, as a share of it
 
 
@@ -61,6 +62,18 @@ def minimise(cost: Cost, start: np.ndarray) -> np.ndarray:
         "The loss has no minimum that Newton's method can find. It may fall for ever, as on "
         "separable classes (add a penalty, l2 > 0), or have the wrong sign."
     )
+
+
+def approach(cost: Cost, start: np.ndarray) -> np.ndarray:
+    """A point near the minimum, by gradients alone, from which Newton's method needs few steps."""
+    if not np.isfinite([cost.value(start), *cost.gradient(start)]).all():
+        return start  # `minimise` names the cause
+
+    def both(point: np.ndarray) -> tuple[float, np.ndarray]:
+        return cost.value(point), cost.gradient(point)
+
+    point = batch.lbfgs(both, start, max_iterations=_APPROACH, tolerance=_ROUNDOFF).params
+    return point if cost.value(point) <= cost.value(start) else start
 
 
 def _require_finite(derivative: np.ndarray) -> None:

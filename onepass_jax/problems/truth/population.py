@@ -1,6 +1,7 @@
 """w*, H and G of any loss, from a finite population or from a large sample of an infinite one."""
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -18,14 +19,14 @@ from onepass_jax.problems.truth.irregular.differences import measure_hessian
 from onepass_jax.problems.truth.irregular.flaws import Flaws, find_flaws
 from onepass_jax.problems.truth.irregular.gradients import Gradients
 from onepass_jax.problems.truth.irregular.roots import find_root, refine_root
-from onepass_jax.problems.truth.optimum import Cost, minimise
+from onepass_jax.problems.truth.optimum import Cost, approach, minimise
 from onepass_jax.problems.truth.values import Given, Truth
 from onepass_jax.theory.derivatives import (
     Loss,
     count_rows,
     example_gradient,
-    example_hessian,
     example_value,
+    mean_hessian,
     mean_over,
     require_room_for_matrices,
 )
@@ -33,6 +34,7 @@ from onepass_jax.theory.limits import is_symmetric, stable_matrix
 
 GROUPS = 32  # of the examples, for a jackknife
 MOST_PROBED = 2**15  # examples on which the derivatives are checked
+_DEAR_HESSIAN = 200  # parameters, from which one Hessian costs about as much as a run of L-BFGS
 
 
 class Population(NamedTuple):
@@ -58,12 +60,13 @@ class Estimate(NamedTuple):
 def mean_cost(loss: Loss, like: PyTree, groups: Callable[[], Iterable[PyTree]]) -> Cost:
     """The mean loss over equal groups of examples, which `groups()` can yield again and again."""
 
-    def mean_of(quantity: Callable[..., jax.Array]) -> Callable[[np.ndarray], Any]:
+    def over_groups(mean: Callable[..., Any]) -> Callable[[np.ndarray], Any]:
         return lambda flat: np.mean(
-            [mean_over(quantity, loss, unflatten(flat, like), group) for group in groups()], axis=0
+            [mean(loss, unflatten(flat, like), group) for group in groups()], axis=0
         )
 
-    return Cost(mean_of(example_value), mean_of(example_gradient), mean_of(example_hessian))
+    value, gradient = (functools.partial(mean_over, f) for f in (example_value, example_gradient))
+    return Cost(over_groups(value), over_groups(gradient), over_groups(mean_hessian))
 
 
 @contextlib.contextmanager
@@ -186,7 +189,8 @@ def _first_optimum(
         root = find_root(larger, start)
         return root, _of_direction(probe, root, hessian)
     try:
-        point = minimise(mean_cost(loss, init, lambda: [rows]), start)
+        cost, is_dear = mean_cost(loss, init, lambda: [rows]), len(start) >= _DEAR_HESSIAN
+        point = minimise(cost, approach(cost, start) if is_dear else start)
     except InputError:
         # Newton's method needs a smooth loss. Far from a corner, only a long segment meets it.
         if not np.isfinite(sample.with_values(start)).all():
