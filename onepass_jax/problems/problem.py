@@ -216,8 +216,7 @@ class Problem:
     @property
     def efficient_covariance(self) -> np.ndarray:
         """V = H⁻¹GH⁻¹, the limit of t times the covariance of the batch optimum."""
-        truth = self.model.truth
-        return theory.sandwich(truth.hessian, truth.gradient_covariance)
+        return self.model.efficient_covariance
 
     @property
     def efficient_limit(self) -> float:

@@ -132,7 +132,7 @@ def own(loss, **more):
         (lambda: problems.from_data((np.where(Y[:, None] == 7, np.nan, X), Y)), "X has NaN.*row 7"),
         (lambda: problems.from_data((X, np.where(Y == 3, np.inf, Y))), "y has NaN.*row 3"),
         (lambda: problems.from_data((X, X[:, 0] > 0), loss="log"), "separable"),
-        (lambda: problems.from_data((X, Y), loss="log"), "two classes"),
+        (lambda: problems.from_data((X, Y), loss="hinge"), "two classes"),
         (lambda: problems.from_data((X, -Y), loss="poisson"), "negative"),
         (lambda: problems.from_data((X, Y), loss="cubic"), "squared, log, poisson"),
         (lambda: problems.from_data((X, Y[1:])), "shape"),

@@ -7,6 +7,7 @@ from typing import NoReturn
 
 from onepass_jax.core.errors import InputError
 from onepass_jax.forecasts.recursions.autoregressive import AutoregressiveExamples
+from onepass_jax.forecasts.recursions.data_modes import DataModes
 from onepass_jax.forecasts.recursions.finite_chain import FiniteChainExamples
 from onepass_jax.forecasts.recursions.independent import IndependentExamples
 from onepass_jax.forecasts.recursions.interface import Recursion
@@ -20,6 +21,7 @@ from onepass_jax.problems import Problem
 # The first that applies is taken, so the exact and the cheap come first.
 RECURSIONS: tuple[type[Recursion], ...] = (
     SpectralModes,
+    DataModes,
     IndependentExamples,
     AutoregressiveExamples,
     FiniteChainExamples,

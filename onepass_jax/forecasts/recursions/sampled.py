@@ -43,6 +43,12 @@ class SampledBatches(ApproximateRecursion):
         return problem.source.sequence is None and not problem.model.has_corner
 
     def __init__(self, problem: Problem, step: TracedStep, batch_size: int) -> None:
+        if problem.model.flat_directions is not None:
+            raise InputError(
+                "The loss is flat along some mix of the parameters, so only a linear optimiser "
+                "that treats them all alike has a forecast. For others, penalise them all: pass "
+                "l2 > 0, and a column of ones in place of the intercept."
+            )
         state, curvature = sum(step.sizes), problem.model.curvature
         self._count = 2 * max(
             _BATCHES // max(2, batch_size // 8), 12 * problem.size, 2 * state, 128

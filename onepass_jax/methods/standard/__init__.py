@@ -6,6 +6,7 @@ method can reach, and `op.fit` is there to learn without them.
 
 import weakref
 
+from onepass_jax.core.errors import InputError
 from onepass_jax.methods.standard.diagonal import DiagonalMethods
 from onepass_jax.methods.standard.irregular import IrregularMethods, without_newton
 from onepass_jax.methods.standard.regular import NAMES, Standard, StandardMethods
@@ -23,6 +24,11 @@ def standard_methods(problem: Problem, batch_size: int, diagonal: bool = False) 
 
     With `diagonal`, nothing d × d is made, and only `"sgd"` and `"asgd"` are to be had.
     """
+    if diagonal and problem.model.diagonals is None:
+        raise InputError(
+            f"The standard methods take their gains from H and G, which for {problem.size:,} "
+            'parameters are not formed. Give your own, such as {"asgd": op.asgd(0.01)}, and steps.'
+        )
     known, proxy = _REMEMBERED.setdefault(problem, {}), weakref.proxy(problem)
     if (batch_size, diagonal) not in known:
         found: StandardMethods

@@ -44,7 +44,7 @@ class StandardMethods:
     def __init__(self, problem: Problem, batch_size: int) -> None:
         self._problem, self._batch_size = problem, batch_size
         self._model, self._v = problem.model, problem.efficient_covariance
-        self._h, self._g = problem.hessian, problem.gradient_covariance
+        self._h, self._g = problem.truth().invertible_hessian, problem.gradient_covariance
         self._spectrum, self._basis = np.linalg.eigh(self._h)
         self._memory = problem.truth().memory
         error = flatten(problem.init) - flatten(problem.optimum)

@@ -20,9 +20,11 @@ from onepass_jax.core.memory import require_memory
 from onepass_jax.linear.inputs.labels import loss_to_fit
 from onepass_jax.problems.catalog.grouped import groups_as_examples
 from onepass_jax.problems.models.base import GradientModel, UnknownOptimum
-from onepass_jax.problems.models.linear_loss import linear_loss
+from onepass_jax.problems.models.linear_loss import linear_loss, outputs_loss
+from onepass_jax.problems.models.matrix_rows import SeveralTargets, Softmax
+from onepass_jax.problems.models.row_modes import require_few_modes
 from onepass_jax.problems.models.rows import LinearRows, Rows
-from onepass_jax.problems.parameters import checked_params, vector
+from onepass_jax.problems.parameters import checked_params, matrix, vector
 from onepass_jax.problems.problem import Fisher, Problem, assemble, following, is_unknown, kept
 from onepass_jax.problems.sources.kinds import RowsWithReplacement, ShuffledPasses, Source
 from onepass_jax.theory.derivatives import Loss, as_partial, count_rows
@@ -61,11 +63,15 @@ def from_data(
 
     Args:
         data: `(X, y)` for a named loss, with X dense or sparse. For your own loss, any pytree of
-            arrays with an example in each row.
+            arrays with an example in each row. With the squared loss, y may have a column for
+            each of k targets. With the log loss, it may have k > 2 classes, for a softmax over
+            them in sorted order. The parameters are then a d × k matrix. If the loss is flat along
+            some mix of those, as with a constant column or a shift of all classes, w* is the
+            optimum nearest to `init`, and errors leave the flat directions out.
         loss: `loss(params, example)`; or for a linear model, any loss of `fit` but the squared and
-            the smooth hinge. Classes are any two values, and the larger is the positive.
+            the smooth hinge. Of two classes, the larger is the positive.
         l2: λ. A linear model's intercept is not penalised; all of your own parameters are.
-        fit_intercept: Give a linear model an intercept, as its last parameter.
+        fit_intercept: Give a linear model an intercept, as its last parameter or row.
         scale: `"standard"` gives each column of a linear model's X mean 0 and variance 1 first.
         init: w₀. Zeros for a linear model by default; your own loss needs it.
         fisher: The model's Fisher information, as for `Problem`.
@@ -104,23 +110,37 @@ def from_data(
         return _with_truth(following(functions | {"loss": loss}, make))
 
     x, y = _inputs_and_targets(data, check_choice("loss for a study", loss, _LOSSES))
-    loss = loss_to_fit(loss, y)
+    loss = loss if y.ndim == 2 else loss_to_fit(loss, y)
     scalar = scalar_loss(loss, variance_power=variance_power, huber_delta=huber_delta)
-    y = _checked_targets(y, scalar)
+    y = _checked_targets(y, scalar)  # a matrix for several targets or classes
     if scale is not None:
         check_choice("scale", scale, ("standard",))
-        spread = x.std(axis=0)
-        x = (x - x.mean(axis=0)) / np.where(np.ptp(x, axis=0) > 0, spread, 1)
+        x = (x - x.mean(axis=0)) / np.where(np.ptp(x, axis=0) > 0, x.std(axis=0), np.inf)
     if loss == "huber" and huber_delta is None:
         found = linear.fit(x, y, loss=loss, l2=l2, fit_intercept=fit_intercept)
         scalar = scalar_loss(loss, huber_delta=found.huber_delta)
     penalty = np.full(x.shape[1], float(l2))
     if fit_intercept:
         x, penalty = np.column_stack([x, np.ones(len(x))]), np.append(penalty, 0)
-    start = vector("init", 0.0 if init is None else init, len(penalty))
-    of_row, model = linear_loss(scalar, penalty if l2 else None), None
-    if options.has_optimum and groups is None and not scalar.has_corner:
-        model = LinearRows(name, x, y, scalar, penalty, start)
+    elif scale is None:  # nothing has copied it yet, and the user may change it
+        x = x.copy()
+    model: GradientModel | None = None
+    has_closed_forms, init = options.has_optimum and groups is None, 0.0 if init is None else init
+    if y.ndim == 2:
+        start = matrix("init", init, (len(penalty), y.shape[1]))
+        of_row = outputs_loss("squared" if scalar.is_quadratic else "log", penalty if l2 else None)
+        if has_closed_forms and scalar.is_quadratic:
+            require_few_modes(len(start), "columns")
+            model = SeveralTargets(name, x, y, penalty, start)
+        elif has_closed_forms:
+            require_few_modes(start.size, "parameters of a softmax")
+            model = Softmax(name, x, y, penalty, start)
+        y = y if scalar.is_quadratic else y.argmax(axis=1).astype(np.int32)
+    else:
+        start = vector("init", init, len(penalty))
+        of_row = linear_loss(scalar, penalty if l2 else None)
+        if has_closed_forms and not scalar.has_corner:
+            model = LinearRows(name, x, y, scalar, penalty, start)
     make = functools.partial(_of_rows, options, (x, y), start, loss=of_row, fisher=kept(fisher))
     make = functools.partial(make, model=model, least_squares=scalar.is_quadratic)
     return _with_truth(following(functions, make))
@@ -188,7 +208,7 @@ def _penalised(loss: Loss, l2: float, params: PyTree, example: PyTree) -> jax.Ar
 
 def _with_truth(problem: Problem) -> Problem:
     """Seek w*, H and G at once, so that rows which have none are refused where they are given."""
-    if problem.optimum_known and problem.model.has_corner:
+    if problem.optimum_known and problem.model.optimum.size and problem.model.has_corner:
         warnings.warn(
             f"The loss has a corner, so its mean over {count_rows(problem.source.rows):,} rows has "
             "no Hessian. H is that of the distribution behind them, and the limits hold only "
@@ -204,10 +224,11 @@ def _inputs_and_targets(data: PyTree, loss: str) -> tuple[np.ndarray, np.ndarray
         x, y = data
     except (TypeError, ValueError):
         raise InputError(f"With loss={loss!r}, data must be a pair (X, y).") from None
-    if np.ndim(x) != 2 or np.shape(y) != np.shape(x)[:1] or not np.size(y):
+    fits = np.shape(y)[:1] == np.shape(x)[:1] and np.ndim(y) in (1, 1 + (loss == "squared"))
+    if np.ndim(x) != 2 or not fits or not np.size(y):
         raise InputError(
             f"X must have shape (rows, columns) and y (rows,), with at least one row, but they "
-            f"have {np.shape(x)} and {np.shape(y)}."
+            f"have {np.shape(x)} and {np.shape(y)}. Only the squared loss takes y (rows, targets)."
         )
     rows, columns = np.shape(x)
     require_memory(
@@ -222,12 +243,20 @@ def _inputs_and_targets(data: PyTree, loss: str) -> tuple[np.ndarray, np.ndarray
 
 def _checked_targets(y: np.ndarray, loss: ScalarLoss) -> np.ndarray:
     if not loss.classifies:
-        y = _check_finite("y", _as_floats("y", y))
+        y = _check_finite("y", _as_floats("y", y)).copy()
         bad, why = loss.bad_targets(y)
         if bad.any():
             raise InputError(f"y is {y[bad][0]} in row {np.argmax(bad)}, but {why}")
         return y
     labels = np.unique(y if y.dtype.kind in "SU" else _check_finite("y", _as_floats("y", y)))
+    if len(labels) > 2 and loss.is_logistic:
+        if y.dtype.kind == "f" and (labels % 1).any():
+            raise InputError(
+                f"The log loss needs classes, but y has {len(labels):,} values that are not whole "
+                "numbers. For a quantity, choose the squared loss."
+            )
+        require_memory(32 * len(y) * len(labels), f"{len(labels):,} classes", "Merge some of them.")
+        return (y[:, None] == labels).astype(np.float64)
     if len(labels) != 2:
         raise InputError(
             f"A study with the {loss.name} loss needs two classes, but y has {len(labels)} values. "
@@ -238,7 +267,7 @@ def _checked_targets(y: np.ndarray, loss: ScalarLoss) -> np.ndarray:
 
 def _as_floats(name: str, array: ArrayLike) -> np.ndarray:
     try:
-        return np.array(array, np.float64)
+        return np.asarray(array, np.float64)
     except (TypeError, ValueError) as error:
         raise InputError(f"{name} must hold numbers ({error}). Encode text first.") from error
 

@@ -13,6 +13,7 @@ from onepass_jax import theory
 from onepass_jax.core.arrays import PyTree
 from onepass_jax.core.errors import InputError
 from onepass_jax.core.memory import require_memory
+from onepass_jax.problems.models.row_modes import RowModes
 from onepass_jax.problems.models.spectrum import Spectrum
 from onepass_jax.problems.truth.values import Truth, checked_matrices
 
@@ -73,12 +74,31 @@ class GradientModel(abc.ABC):
         return None
 
     @property
+    def flat_directions(self) -> np.ndarray | None:
+        """Orthonormal columns along which the loss is flat, if there are any."""
+        return None
+
+    @property
+    def has_compact_truth(self) -> bool:
+        return False
+
+    @property
+    def compact_truth(self) -> tuple[Truth, np.ndarray]:
+        """For many parameters: a truth with only products with H and no G; and V's diagonal."""
+        raise NotImplementedError
+
+    @property
+    def efficient_covariance(self) -> np.ndarray:
+        """H⁻¹GH⁻¹."""
+        return theory.sandwich(self.truth.invertible_hessian, self.truth.gradient_covariance)
+
+    @property
     def efficient_limit(self) -> float:
         """tr H⁻¹GH⁻¹."""
         if self.diagonals is not None:
             hessian, variances = self.diagonals
             return float(np.sum(variances / hessian**2))
-        return float(np.trace(theory.sandwich(*self.truth[1:3])))
+        return float(np.trace(self.efficient_covariance))
 
     @property
     def has_corner(self) -> bool:
@@ -135,6 +155,16 @@ class GradientModel(abc.ABC):
     def spectrum(self, init: PyTree) -> Spectrum | None:
         """The problem along H's eigenvectors, if they meet only in the excess risk."""
         return None
+
+    @property
+    def has_row_modes(self) -> bool:
+        """Whether it has `row_modes`, and is too large for a better forecast than theirs."""
+        return False
+
+    @property
+    def row_modes(self) -> RowModes:
+        """A table along H's eigenvectors, with the fourth moments of its rows."""
+        raise NotImplementedError
 
     def mirrored(self, examples: PyTree) -> PyTree | None:
         """Equally likely examples with the opposite gradient at w*, if the noise is symmetric."""

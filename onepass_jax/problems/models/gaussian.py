@@ -9,7 +9,13 @@ from typing import Any
 import numpy as np
 
 from onepass_jax import theory
-from onepass_jax.problems.models.base import CurvatureFactor, GradientModel, as_matrix, checked
+from onepass_jax.problems.models.base import (
+    AffineGradient,
+    CurvatureFactor,
+    GradientModel,
+    as_matrix,
+    checked,
+)
 from onepass_jax.problems.models.linear_loss import linear_curvature
 from onepass_jax.problems.models.spectrum import Spectrum
 from onepass_jax.problems.truth import Truth
@@ -52,7 +58,7 @@ class GaussianLeastSquares(GradientModel):
     def fisher(self) -> np.ndarray:
         return self.truth.hessian
 
-    def affine_gradient(self, diagonal: bool) -> GaussianGradient | None:
+    def affine_gradient(self, diagonal: bool) -> AffineGradient | None:
         matrices = self.diagonals if diagonal else self.truth[1:3]
         if matrices is None:
             return None

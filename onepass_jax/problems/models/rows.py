@@ -16,6 +16,14 @@ from onepass_jax.problems.models.base import (
     checked,
 )
 from onepass_jax.problems.models.linear_loss import linear_curvature
+from onepass_jax.problems.models.row_modes import (
+    RowModes,
+    measure,
+    one_score_chunks,
+    parts_of,
+    require_few_modes,
+    start_factor,
+)
 from onepass_jax.problems.parameters import count_numbers, shapes_of, unflatten
 from onepass_jax.problems.truth import Truth
 from onepass_jax.problems.truth.optimum import Cost, minimise
@@ -27,6 +35,9 @@ from onepass_jax.theory.derivatives import Loss, mean_over
 # Up to this many parameters, the rows' fourth moments are summed once, into d⁴ numbers (3 MB).
 _LARGEST_TENSOR = 24
 _ROWS_AT_ONCE = 1024
+# Beyond that, an exact step passes over the rows. Within these bounds a forecast takes under 10 s.
+_LARGEST_EXACT, _MOST_EXACT_WORK = 64, 5e7  # parameters; and rows times their square
+_LARGEST_SAMPLED = 128  # parameters; beyond, a forecast from sampled batches takes minutes
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -105,9 +116,11 @@ class LinearRows(GradientModel):
             start = np.linalg.lstsq(self.x, self.y)[0]
         with work.shown(f"{self.name}: seeking w*, H and G"):
             w = minimise(Cost(self._value, self._gradient, self._hessian), start)
-        gradients = self.loss.slope(self.x @ w, self.y)[:, None] * self.x
-        centred = gradients - gradients.mean(axis=0)
-        return checked(Truth(w, self._hessian(w), centred.T @ centred / len(centred)))
+        slopes = self.loss.slope(self.x @ w, self.y)
+        mean = slopes @ self.x / len(slopes)
+        centred = (slopes[part, None] * self.x[part] - mean for part in parts_of(len(slopes)))
+        covariance = sum((rows.T @ rows for rows in centred), np.zeros(())) / len(slopes)
+        return checked(Truth(w, self._hessian(w), covariance))
 
     @property
     def quadratic(self) -> bool:
@@ -130,20 +143,31 @@ class LinearRows(GradientModel):
     def affine_gradient(self, diagonal: bool) -> AffineGradient | None:
         return self._affine_gradient if self.quadratic and not diagonal else None
 
+    @property
+    def has_row_modes(self) -> bool:
+        rows, size = self.x.shape
+        if self.quadratic:
+            return not is_small_table(rows, size)
+        return size > _LARGEST_SAMPLED and not self.loss.has_straight_sides
+
+    @functools.cached_property
+    def row_modes(self) -> RowModes:
+        require_few_modes(self.x.shape[1], "columns")
+        (h, basis), loss, y = np.linalg.eigh(self.truth.hessian), self.loss, self.y
+        scores, third, factor = self.x @ self.optimum, None, 1.0
+        init, optimum = self.start @ basis, self.optimum @ basis
+        if not self.quadratic:
+            third = (loss.curvature(scores + 1e-4, y) - loss.curvature(scores - 1e-4, y)) / 2e-4
+            factor = start_factor(h, init - optimum, self._gradient(self.start) @ basis)
+        slopes, curvature = loss.slope(scores, y)[:, None], loss.curvature(scores, y)
+        with work.shown(f"{self.name}: measuring the modes of H"):
+            chunks = one_score_chunks(self.x, h, basis, slopes, curvature, third)
+            return measure(lambda: chunks, h, init[:, None], optimum[:, None], factor)
+
     @functools.cached_property
     def _affine_gradient(self) -> AffineGradient:
-        x, residuals = self.x, self.x @ self.optimum - self.y
-        if x.shape[1] > _LARGEST_TENSOR:
-            return _RowByRow(self.truth.hessian, x.view(), residuals, x.T @ x / len(x))
-        products = np.zeros(())
-        for first in range(0, len(x), _ROWS_AT_ONCE):
-            part = slice(first, first + _ROWS_AT_ONCE)
-            augmented = np.column_stack([x[part], residuals[part]])
-            each = (x[part, :, None] * augmented[:, None]).reshape(len(augmented), -1)
-            products = products + each.T @ each / len(x)
-        # The penalty is the same in each row, and so adds no noise.
-        mean = (x.T @ np.column_stack([x, residuals])).ravel() / len(x)
-        return _FourthMoments.of(self.truth.hessian, products - np.outer(mean, mean))
+        residuals = self.x @ self.optimum - self.y
+        return least_squares_gradient(self.truth.hessian, self.x, residuals[:, None])
 
     def _value(self, w: np.ndarray) -> float:
         return float(np.mean(self.loss.value(self.x @ w, self.y)) + self.l2 @ w**2 / 2)
@@ -153,10 +177,41 @@ class LinearRows(GradientModel):
         return self.loss.slope(self.x @ w, self.y) @ self.x / len(self.x) + self.l2 * w
 
     def _hessian(self, w: np.ndarray) -> np.ndarray:
+        if self.quadratic:
+            return self._plain_gram + np.diag(self.l2)
         return self._gram(self.loss.curvature(self.x @ w, self.y)) + np.diag(self.l2)
 
+    @functools.cached_property
+    def _plain_gram(self) -> np.ndarray:
+        return self.x.T @ self.x / len(self.x)
+
     def _gram(self, weights: np.ndarray) -> np.ndarray:
-        return (self.x.T * weights) @ self.x / len(self.x)
+        parts = ((self.x[part], weights[part]) for part in parts_of(len(self.x)))
+        return sum(((x.T * each) @ x for x, each in parts), np.zeros(())) / len(self.x)
+
+
+def is_small_table(rows: int, size: int) -> bool:
+    """Whether the exact forecast of least squares takes only seconds."""
+    return size <= _LARGEST_TENSOR or (
+        size <= _LARGEST_EXACT and rows * size**2 <= _MOST_EXACT_WORK
+    )
+
+
+def least_squares_gradient(
+    hessian: np.ndarray, x: np.ndarray, residuals: np.ndarray
+) -> AffineGradient:
+    """`residuals` has a column for each target."""
+    size, targets = len(hessian), residuals.shape[1]
+    if size > _LARGEST_TENSOR:
+        return _RowByRow(hessian, x.view(), residuals, np.kron(x.T @ x / len(x), np.eye(targets)))
+    products = mean = np.zeros(())
+    for part in parts_of(len(x), _ROWS_AT_ONCE):
+        slopes = np.kron(x[part, None], np.eye(targets))
+        augmented = np.concatenate([slopes, residuals[part, :, None]], axis=2)
+        each = (x[part, :, None, None] * augmented[:, None]).reshape(len(augmented), -1)
+        products, mean = products + each.T @ each / len(x), mean + each.sum(axis=0) / len(x)
+    # The penalty is the same in each row, and so adds no noise.
+    return _FourthMoments.of(hessian, products - np.outer(mean, mean))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -197,11 +252,18 @@ class _RowByRow:
         return 2.0 * self.x.size * self.x.shape[1]
 
     def noise(self, error: np.ndarray, covariance: np.ndarray) -> np.ndarray:
-        xp, x, residuals = namespace(covariance), self.x, self.residuals + self.x @ error
-        squares = residuals**2 + xp.einsum("ij,ij->i", x @ covariance, x)
-        mean = residuals @ x / len(x)
+        xp, x, (width, k) = (
+            namespace(covariance),
+            self.x,
+            (self.x.shape[1], self.residuals.shape[1]),
+        )
+        residuals = self.residuals + x @ error.reshape(width, k)
+        pulled = (x @ covariance.reshape(width, -1)).reshape(len(x), k, width, k)
+        squares = residuals[:, :, None] * residuals[:, None] + xp.einsum("najb,nj->nab", pulled, x)
+        each = (squares[:, :, None] * x[:, None, :, None]).reshape(len(x), -1)
+        mean = (x.T @ residuals).ravel() / len(x)
         explained = mean[:, None] * mean + self.gram @ covariance @ self.gram
-        return (x.T * squares) @ x / len(x) - explained
+        return (x.T @ each).reshape(covariance.shape) / len(x) - explained
 
 
 def _products(loss: jax.tree_util.Partial, flat: jax.Array) -> jax.Array:

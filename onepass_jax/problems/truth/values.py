@@ -25,6 +25,20 @@ class Truth(NamedTuple):
     has_corner: bool = False  # gradients jump, so an example's own Hessian says nothing of H
     is_gradient: bool = True  # False if the steps descend no loss. H need not be symmetric then
     memory: float = 1.0  # about how many examples a chain takes to forget its state
+    # Orthonormal columns along which the loss is flat. Errors leave them out.
+    flat: np.ndarray | None = None
+
+    @property
+    def flat_curvature(self) -> np.ndarray | float:
+        """A typical curvature along the flat directions, and none along any other."""
+        if self.flat is None:
+            return 0.0
+        return np.trace(self.hessian) / len(self.hessian) * self.flat @ self.flat.T
+
+    @property
+    def invertible_hessian(self) -> np.ndarray:
+        """No gradient has a part along a flat direction, so this acts on them as H⁺ would."""
+        return self.hessian if self.flat is None else self.hessian + self.flat_curvature
 
 
 class Given(NamedTuple):

@@ -44,6 +44,7 @@ class _Terms(NamedTuple):
     noise: Any  # tr H⁻¹G, the size of a Newton decrement that is one standard error
     strength: Any  # of the ridge
     centre: Any
+    flat_curvature: Any  # keeps the search off the directions along which the loss is flat
     quadratic: Any
     eps: Any  # of the sums' dtype
 
@@ -127,10 +128,11 @@ def batch_optimum(
     dtype = jax.tree.leaves(objective.init)[0].dtype
     strength, centre = ridge or (0.0, 0.0)
     terms = _Terms(
-        np.linalg.inv(np.linalg.cholesky(truth.hessian)),
-        np.trace(np.linalg.solve(truth.hessian, truth.gradient_covariance)),
+        np.linalg.inv(np.linalg.cholesky(truth.invertible_hessian)),
+        np.trace(np.linalg.solve(truth.invertible_hessian, truth.gradient_covariance)),
         strength,
         centre,
+        steps * truth.flat_curvature,
         quadratic,
         float(np.finfo(dtype).eps),
     )
@@ -185,7 +187,7 @@ def _with_ridge(terms: _Terms, points: Any, sums: Sums) -> Sums:
     return Sums(
         sums.value + terms.strength * xp.sum(pull**2, axis=1) / 2,
         sums.gradient + terms.strength * pull,
-        sums.hessian + terms.strength * xp.eye(points.shape[1]),
+        sums.hessian + terms.strength * xp.eye(points.shape[1]) + terms.flat_curvature,
     )
 
 

@@ -200,6 +200,8 @@ def _landmarks(problem: Problem) -> list[Any]:
     """w* and the diagonal of H, where the problem has them."""
     if not problem.optimum_known:
         return []
+    if problem.model.has_compact_truth:
+        return [problem.optimum]
     diagonals = problem.model.diagonals
     return [problem.optimum, np.diag(problem.hessian) if diagonals is None else diagonals[0]]
 

@@ -131,7 +131,7 @@ class TransformLane:
             return jitted(_guess_each_run)(as_partial(self.problem.first_guess), examples)
         assert self.truth is not None
         # A ridge worth less than one example, as so few of them need not have an optimum.
-        ridge = np.linalg.eigvalsh(self.truth.hessian)[0], flatten(self.problem.init)
+        ridge = np.linalg.eigvalsh(self.truth.invertible_hessian)[0], flatten(self.problem.init)
         quadratic = self.problem.model.quadratic
         return empirical.batch_optimum(
             tile.objective,

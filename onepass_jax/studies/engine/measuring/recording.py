@@ -85,6 +85,8 @@ class Recording:
 
     def _errors(self, seen: Mapping[str, np.ndarray], truth: Truth) -> dict[str, np.ndarray]:
         u = seen["estimate"] - truth.optimum
+        if truth.flat is not None:
+            u -= u @ truth.flat @ truth.flat.T
         pulled = u * truth.hessian if truth.hessian.ndim == 1 else u @ truth.hessian
         squares = np.einsum("trd,trd->tr", u, u)
         reduced = {
