@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 import numpy as np
+import optax
 
 from onepass_jax import theory
 from onepass_jax.core.errors import InputError, check_choice, check_count, check_length
@@ -22,6 +23,7 @@ from onepass_jax.methods.entries import (
 )
 from onepass_jax.methods.method import ExactCurve, Limit, Method
 from onepass_jax.methods.reference import Reference, trace
+from onepass_jax.methods.resuming import resumed_entries
 from onepass_jax.problems import Problem
 from onepass_jax.studies.engine.draws import check_batch_fits
 from onepass_jax.studies.engine.stepping import Build, FixedMethod
@@ -104,9 +106,10 @@ def make_plans(
     methods: Methods,
     horizon: Horizon,
     batch_size: int,
+    state: optax.OptState | None = None,
 ) -> list[Plan]:
     """`reference` is None if the problem's optimum is unknown."""
-    entries = entries_of(reference, methods, batch_size)
+    entries = resumed_entries(entries_of(reference, methods, batch_size), state)
     plans = [_plan(problem, reference, entry, horizon) for entry in entries]
     if horizon.record is None:
         return _with_common_records(plans)

@@ -1,15 +1,20 @@
 """A forecast for each method of a study, and what it says about the method's claim."""
 
+import dataclasses
 import math
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from onepass_jax.core.errors import InputError
 from onepass_jax.core.formatting import power_law
+from onepass_jax.forecasts import Forecast
 from onepass_jax.forecasts.dynamics import MethodTracer
 from onepass_jax.forecasts.extrapolation import Extrapolation, extrapolate
+from onepass_jax.forecasts.network.forecast import forecast_network
+from onepass_jax.problems import Problem
 from onepass_jax.studies.plan import Plan
+from onepass_jax.studies.results.records import MethodResult
 from onepass_jax.studies.verdict import TOLERANCE, Prospect
 
 # Work is counted in multiplications, of which a core does some 2.5·10⁹ a second here. It is not
@@ -43,10 +48,25 @@ def predict(plan: Plan, tracer: MethodTracer, runs: int, wanted: bool | None) ->
         if dynamics.typical_work > allowed:
             return Prediction(why_not="It would take longer than the runs. Pass forecast=True.")
         return Prediction(extrapolate(dynamics, plan.record_steps, allowed))
-    except InputError as error:
-        return Prediction(why_not=str(error).removesuffix(" Measure it with op.study."))
     except Exception as error:  # the runs are done, and must not be lost to an extra
-        return Prediction(why_not=f"Its code could not be analysed: {error!r}")
+        return Prediction(why_not=_why_not(error))
+
+
+def with_network_forecast(result: MethodResult, plan: Plan, problem: Problem) -> MethodResult:
+    """With the forecast of its `loss_change`, or why it has none at the horizon."""
+    assert plan.method is not None
+    try:
+        found = forecast_network(problem, plan.method, plan.batch_size, plan.record_steps)
+    except Exception as error:  # as in `predict`
+        return dataclasses.replace(result, no_forecast_because=_why_not(error))
+    why_not = found.reason if found.reason and np.isnan(found.loss_change[-1]) else ""
+    return dataclasses.replace(result, forecast=cast(Forecast, found), no_forecast_because=why_not)
+
+
+def _why_not(error: Exception) -> str:
+    if not isinstance(error, InputError):
+        return f"Its code could not be analysed: {error!r}"
+    return str(error).removesuffix(" Measure it with op.study.")
 
 
 def prospect(found: Extrapolation, rate: float, limit: float, slack: float) -> Prospect:

@@ -9,6 +9,7 @@ from typing import Literal
 
 import jax
 import numpy as np
+import optax
 
 from onepass_jax.core.compiling import forget_unused
 from onepass_jax.core.errors import (
@@ -21,6 +22,7 @@ from onepass_jax.core.errors import (
 from onepass_jax.core.files import PathLike
 from onepass_jax.core.memory import require_memory
 from onepass_jax.forecasts.dynamics import MethodTracer
+from onepass_jax.forecasts.network.forecast import is_network
 from onepass_jax.methods.entries import Methods
 from onepass_jax.methods.reference import Reference, diagonal_of, trace
 from onepass_jax.methods.run_counts import gaussian_spread, runs_needed
@@ -33,7 +35,7 @@ from onepass_jax.studies.engine.measuring.metrics import MetricFunction, gauges
 from onepass_jax.studies.engine.measuring.recording import Recording
 from onepass_jax.studies.engine.scheduler import covariances_fit
 from onepass_jax.studies.plan import Horizon, Plan, left_out, make_plans
-from onepass_jax.studies.predictions import predict
+from onepass_jax.studies.predictions import predict, with_network_forecast
 from onepass_jax.studies.results.judging import ROUNDING_REMEDY, judged, judged_without_optimum
 from onepass_jax.studies.results.provenance import provenance
 from onepass_jax.studies.results.records import MethodResult, as_asked, method_result
@@ -43,6 +45,7 @@ from onepass_jax.transforms.arguments import check_range
 
 # An estimated w* gets this many examples for each of a run's, so its error adds 0.2% on average.
 _OPTIMUM_SAMPLES_PER_EXAMPLE = 500
+_RUNS_OF_A_NETWORK = 16  # they give the change of its loss to a few per cent
 
 
 def study(
@@ -64,6 +67,7 @@ def study(
     record: Iterable[int] | None = None,
     keep_paths: int = 0,
     covariances: bool | None = None,
+    state: optax.OptState | None = None,
 ) -> StudyResult:
     r"""Measure :math:`t\,E|w_t - w^*|^2` for each method, and hold it against its limit.
 
@@ -76,7 +80,7 @@ def study(
             or a list of standard methods. These are `"sgd"`, `"asgd"`, `"newton"`,
             `"natural_gradient"` and `"batch"`, and the default is all that the problem allows.
         key: A JAX random key.
-        runs: The default is enough for a verdict, and at least 128.
+        runs: The default is enough for a verdict, and at least 128; for a network, 16.
         steps: The updates in a run, so that t ends at `steps * batch_size` examples. By default,
             each method runs until theory expects its limit to hold.
         batch_size: The examples in a step, whose gradients are averaged. A `Method` may have its
@@ -95,12 +99,14 @@ def study(
         examples: In place of `steps`: where t ends, whatever a method's batch size.
         metrics: More to record, by name. `metric(estimate)` is written with `jax.numpy`, and gives
             a number or a small array. If the optimum is unknown, the default is `"loss"`: the mean
-            loss on up to 4,096 fixed examples, drawn apart from the runs'.
+            loss on up to 4,096 fixed examples, drawn apart from the runs'. A problem of
+            `local_quadratic` always has `"loss_change"`: the loss on all rows, less the first.
         record: The steps after which to record, besides the last. The default is eight a decade.
             If no horizon is given, the runs end at the last of them.
         keep_paths: Of how many runs to keep the estimate at every record.
         covariances: Whether to record the error's d × d covariance. Without it, and with a
             diagonal H, nothing d × d is made. The default is to, if that fits in memory.
+        state: The optimiser's state that every run goes on from, as for `forecast`.
 
     Examples:
         >>> import onepass_jax as op
@@ -127,11 +133,12 @@ def study(
     # Planning may make H, so guess first whether the covariances fit, and then count the records.
     in_full = _has_covariances(problem, covariances, horizon.typical_records)
     reference = Reference.of(problem, in_full)
-    plans = pinned(make_plans(problem, reference, methods, horizon, batch_size), problem, key)
+    plans = make_plans(problem, reference, methods, horizon, batch_size, state)
+    plans = pinned(plans, problem, key)
     distinct = {identity(plan): plan for plan in plans}
     records = sum(len(plan.record_steps) for plan in distinct.values())
     in_full = in_full and _has_covariances(problem, covariances, records)
-    runs = runs or _enough_runs(reference, plans)
+    runs = runs or (_RUNS_OF_A_NETWORK if is_network(problem) else _enough_runs(reference, plans))
     recording = Recording(measures, in_full, min(keep_paths, runs))
     require_memory(
         16 * runs * problem.size * len(plans)
@@ -161,6 +168,8 @@ def study(
         result = method_result(plan, tally, problem, measures, engine_used)
         if reference is None or truth is None:
             result = judged_without_optimum(result)
+            if forecast is not False and is_network(problem):
+                result = with_network_forecast(result, plan, problem)
         else:
             prediction = predictions[identity(plan)]
             result = judged(result, tally.runs.finals, plan, prediction, reference, truth)

@@ -88,3 +88,30 @@ def test_the_gradient_in_a_schedules_knots():
     value, slopes = both(1000 * knots)
     assert value == np.inf
     assert not slopes.any()
+
+
+def test_a_study_runs_the_true_network_from_the_state_and_keeps_the_forecast(tmp_path):
+    velocity = np.linspace(-20, 20, 6)
+    state = optax.TraceState({"b": velocity[:1], "w": velocity[1:]}), optax.EmptyState()
+    options = {"record": [3, STEPS], "batch_size": BATCH, "state": state, "runs": 128}
+    result = op.study(least_squares(), optax.sgd(0.005, 0.8), key=jax.random.key(0), **options)
+    result.save(tmp_path / "result.npz")
+    for each in (result, op.StudyResult.load(tmp_path / "result.npz")):
+        method = each["method"]
+        runs, expected = method.metrics["loss_change"], method.forecast.loss_change
+        exact = [dense_change([0.005] * t, momentum=0.8, velocity=velocity) for t in (3, STEPS)]
+        np.testing.assert_allclose(expected, exact, rtol=1e-3)
+        assert (np.abs(runs.mean - expected) < 5 * runs.stderr).all()
+        assert "forecast change" in each.summary()
+        np.testing.assert_array_equal(each.to_pandas()["forecast"], expected)
+    assert any(np.array_equal(line.get_ydata(), expected) for line in each.plot().lines)
+
+
+@pytest.mark.slow
+def test_tune_finds_the_least_change():
+    best = op.tune(
+        least_squares(), optax.sgd, steps=STEPS, batch_size=BATCH, learning_rate=(1e-4, 2.0)
+    )
+    least = min(dense_change([gain] * STEPS) for gain in np.geomspace(1e-3, 0.1, 200))
+    assert best.forecast.loss_change[-1] == pytest.approx(least, rel=2e-3)
+    assert "loss change -0." in repr(best)

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import numbers
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import optax
@@ -16,9 +16,12 @@ from onepass_jax.core.formatting import number
 from onepass_jax.forecasts.dynamics import Dynamics, MethodTracer
 from onepass_jax.forecasts.extrapolation import errors_of, extrapolate
 from onepass_jax.forecasts.horizon import last_step, reported_steps
+from onepass_jax.forecasts.network.forecast import forecast_network, is_network
+from onepass_jax.forecasts.network.result import NetworkForecast
 from onepass_jax.forecasts.result import Forecast
 from onepass_jax.forecasts.trajectory import TooSlowError, UnstableError
 from onepass_jax.methods.method import Factory, Method, as_method
+from onepass_jax.methods.resuming import resumed_factory
 from onepass_jax.problems import Problem
 from onepass_jax.problems.problem import require_problem
 from onepass_jax.transforms import optimizers
@@ -53,9 +56,12 @@ class Tuned:
 
     def __repr__(self) -> str:
         setting = ", ".join(f"{name}={value:.4g}" for name, value in self.hyperparameters.items())
-        error, t = number(self.forecast.squared_error[-1]), self.forecast.t[-1]
+        if isinstance(self.forecast, NetworkForecast):
+            error = f"loss change {number(self.forecast.loss_change[-1])}"
+        else:
+            error = f"MSE {number(self.forecast.squared_error[-1])}"
         edge = f"; at the end of its range: {', '.join(self.at_edge)}" if self.at_edge else ""
-        return f"<Tuned {setting}: MSE {error} at t = {t:,}{edge}>"
+        return f"<Tuned {setting}: {error} at t = {self.forecast.t[-1]:,}{edge}>"
 
 
 class _Range(NamedTuple):
@@ -95,13 +101,14 @@ def tune(
     steps: int | None = None,
     batch_size: int = 1,
     examples: int | None = None,
+    state: optax.OptState | None = None,
     **ranges: tuple[float, float],
 ) -> Tuned:
     """The hyperparameters whose forecast squared error is least after `steps`.
 
     It scatters settings over the ranges, and refines the best by Nelder and Mead's method, so it
     finds a local minimum. Unstable settings are passed over, as are those whose forecast cannot
-    be trusted.
+    be trusted. For a network it minimises `loss_change`.
 
     Args:
         problem: What to estimate.
@@ -111,6 +118,7 @@ def tune(
         steps: The horizon. The default is the `Method`'s own.
         batch_size: The examples in a step, unless the `Method` has its own.
         examples: In place of `steps`: where t ends, whatever the batch size.
+        state: The optimiser's state to go on from, as for `forecast`.
         **ranges: `(low, high)` for each hyperparameter. A positive range is searched on a log
             scale. Two ints ask for whole numbers.
 
@@ -126,14 +134,36 @@ def tune(
     build, batch_size = _as_factory(factory), check_count("batch_size", batch_size)
     scales = {name: _Range.of(name, given) for name, given in ranges.items()}
     errors: dict[tuple[float, ...], float] = {}
+    going_on = resumed_factory(build, state)
+
+    def method_at(values: tuple[float, ...]) -> tuple[Method, int, int]:
+        """With its batch size and its horizon."""
+        method = as_method(going_on(**dict(zip(scales, values, strict=True))))
+        size = method.batch_size_or(batch_size)
+        return (
+            method,
+            size,
+            last_step(method.steps if steps is examples is None else steps, examples, size),
+        )
 
     def prepared(values: tuple[float, ...]) -> tuple[Dynamics, int]:
         """The dynamics of a setting, and its horizon."""
-        settings = dict(zip(scales, values, strict=True))
-        method = as_method(build(**settings))
-        size = method.batch_size_or(batch_size)
-        horizon = last_step(method.steps if steps is examples is None else steps, examples, size)
-        return tracer.dynamics(method, size, build, settings), horizon
+        method, size, horizon = method_at(values)
+        return tracer.dynamics(
+            method, size, going_on, dict(zip(scales, values, strict=True))
+        ), horizon
+
+    def tuned(values: tuple[float, ...], found: Forecast) -> Tuned:
+        best = dict(zip(scales, values, strict=True))
+        at_edge = tuple(
+            name
+            for name, scale in scales.items()
+            if not scale.at(0.005) < best[name] < scale.at(0.995)
+        )
+        return Tuned(best, build(**best), found, at_edge)
+
+    if is_network(tracer.problem):
+        return tuned(*_least_change(tracer.problem, list(scales.values()), method_at))
 
     def log_error(shares: np.ndarray) -> float:
         values = tuple(scale.at(x) for scale, x in zip(scales.values(), shares, strict=True))
@@ -156,14 +186,41 @@ def tune(
         except InputError as error:
             refusal = f"The best settings have no forecast. {error}"
             continue
-        best = dict(zip(scales, values, strict=True))
-        at_edge = tuple(
-            name
-            for name, scale in scales.items()
-            if not scale.at(0.005) < best[name] < scale.at(0.995)
-        )
-        return Tuned(best, build(**best), found, at_edge)
+        return tuned(values, found)
     raise InputError(refusal)
+
+
+def _least_change(
+    problem: Problem,
+    scales: list[_Range],
+    method_at: Callable[[tuple[float, ...]], tuple[Method, int, int]],
+) -> tuple[tuple[float, ...], Forecast]:
+    """Of a network. Every setting is checked, as the model is most hopeful where it gives way."""
+    found: dict[tuple[float, ...], NetworkForecast] = {}
+    refusals: dict[tuple[float, ...], str | None] = {}
+
+    def change(shares: np.ndarray) -> float:
+        values = tuple(scale.at(x) for scale, x in zip(scales, shares, strict=True))
+        if values not in found and values not in refusals:
+            method, size, horizon = method_at(values)
+            try:
+                each = forecast_network(problem, method, size, reported_steps(horizon, None, 1))
+            except InputError as error:
+                refusals[values] = str(error)
+            else:
+                if np.isnan(each.loss_change[-1]):
+                    refusals[values] = each.reason
+                else:
+                    found[values] = each
+        if values in refusals:
+            return 1e3
+        return math.asinh(found[values].loss_change[-1] / (1e-3 * abs(found[values].loss) or 1))
+
+    _search(change, len(scales))
+    if not found:
+        raise InputError(f"No setting that was tried has a forecast. {refusals[min(refusals)]}")
+    best = min(found, key=lambda values: found[values].loss_change[-1])
+    return best, cast(Forecast, found[best])
 
 
 def _as_factory(factory: Factory | str) -> Factory:

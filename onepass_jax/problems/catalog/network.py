@@ -13,7 +13,7 @@ from jax.tree_util import Partial
 from onepass_jax.core.arrays import PyTree
 from onepass_jax.core.errors import InputError, check_choice
 from onepass_jax.problems.models.network.model import LocalQuadratic
-from onepass_jax.problems.models.network.passes import Network
+from onepass_jax.problems.models.network.passes import Network, as_batch, loss_of_one
 from onepass_jax.problems.parameters import checked_params, count_numbers
 from onepass_jax.problems.problem import Problem, assemble, following
 from onepass_jax.problems.sources.kinds import RowsWithReplacement
@@ -90,19 +90,11 @@ def local_quadratic(
 
 def _assembled(name: str, params: PyTree, table: PyTree, *, network: Network) -> Problem:
     model = LocalQuadratic(name, network, params, table)
-    return assemble(name, params, Partial(_loss, network), RowsWithReplacement(table), model)
-
-
-def _loss(network: Network, params: PyTree, example: PyTree) -> jax.Array:
-    return network(params, _as_batch(example))[1][0]
-
-
-def _as_batch(example: PyTree) -> PyTree:
-    return jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], example)
+    return assemble(name, params, Partial(loss_of_one, network), RowsWithReplacement(table), model)
 
 
 def _of_each_row(loss: ScoreLoss, scores: jax.Array, targets: PyTree) -> jax.Array:
-    return jax.vmap(lambda *row: jnp.mean(loss(*_as_batch(row))))(scores, targets)
+    return jax.vmap(lambda *row: jnp.mean(loss(*as_batch(row))))(scores, targets)
 
 
 def _checked_table(data: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree]:

@@ -12,6 +12,7 @@ import numpy as np
 
 from onepass_jax.core.memory import require_memory
 from onepass_jax.core.tables import Table, printable
+from onepass_jax.forecasts import NetworkForecast
 from onepass_jax.studies.results.quantities import entries, quantities, sweep_of
 from onepass_jax.studies.results.records import MethodResult
 
@@ -156,6 +157,8 @@ def _by_record(method: MethodResult) -> dict[str, np.ndarray]:
     if method.squared_error is not None:
         found["exact"] = method.exact.squared_error if method.exact else missing
         found["forecast"] = method.forecast.squared_error if method.forecast else missing
+    if isinstance(method.forecast, NetworkForecast):
+        found["forecast"] = method.forecast.loss_change
     if method.coverage is not None and method.interval_length is not None:
         found["coverage"] = method.coverage.mean(axis=1)
         found["interval_length"] = method.interval_length.mean(axis=1)

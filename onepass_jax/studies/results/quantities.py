@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from onepass_jax.core.errors import InputError
+from onepass_jax.forecasts import NetworkForecast
 from onepass_jax.forecasts.uncertainty import MOST_UNCERTAINTY
 from onepass_jax.studies.results.metric import Metric
 from onepass_jax.studies.results.records import MethodResult
@@ -27,7 +28,10 @@ class Quantity(NamedTuple):
 def quantities(method: MethodResult) -> dict[str, Quantity]:
     """Its errors, then its metrics."""
     found = {} if method.squared_error is None else dict(_errors(method))
-    return found | {name: Quantity(x.mean, x.stderr, x) for name, x in method.metrics.items()}
+    found |= {name: Quantity(x.mean, x.stderr, x) for name, x in method.metrics.items()}
+    if isinstance(method.forecast, NetworkForecast):
+        found["loss_change"] = found["loss_change"]._replace(forecast=method.forecast.loss_change)
+    return found
 
 
 def quantity(method: MethodResult, y: Name) -> Quantity:

@@ -62,7 +62,7 @@ class MethodResult:
         reason: Why it is not a pass.
         engine: What took its steps: `"xla"` or `"fused"`.
         rate: The claimed power of 1/t.
-        forecast: Its `Forecast` at each of `t`, or None.
+        forecast: Its `Forecast` at each of `t`, or None. A network has a `NetworkForecast`.
         follows_forecast: Whether the runs are within their own error of it. None if there is no
             forecast, or heavy tails or too few runs leave that open.
         no_forecast_because: Why there is none.

@@ -10,7 +10,7 @@ import numpy as np
 from onepass_jax import theory
 from onepass_jax.core.errors import InputError
 from onepass_jax.core.files import PathLike, load_archive, save_archive
-from onepass_jax.forecasts import Forecast
+from onepass_jax.forecasts import Forecast, NetworkForecast
 from onepass_jax.studies.results.metric import Metric
 from onepass_jax.studies.results.records import MethodResult
 
@@ -45,7 +45,8 @@ def _method(fields: dict[str, Any], batch_size: int) -> MethodResult:
     for kind in ("metrics", "errors"):
         fields[kind] = {name: Metric(**each) for name, each in fields.get(kind, {}).items()}
     fields["exact"] = fields["exact"] and theory.Curve(**fields["exact"])
-    fields["forecast"] = fields.get("forecast") and Forecast(**fields["forecast"])
+    if forecast := fields.get("forecast"):
+        fields["forecast"] = (NetworkForecast if "loss" in forecast else Forecast)(**forecast)
     return MethodResult(**fields)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from onepass_jax import theory
 from onepass_jax.core.formatting import number
-from onepass_jax.forecasts import Forecast
+from onepass_jax.forecasts import Forecast, NetworkForecast
 from onepass_jax.studies.results.exports import StudyTable, unique
 from onepass_jax.studies.results.quantities import entries
 from onepass_jax.studies.results.records import MethodResult
@@ -47,6 +47,7 @@ def table(
         _Column("coverage", lambda m: _mean_at_horizon(m.coverage), _three_digits),
         _Column("length", lambda m: _mean_at_horizon(m.interval_length), _three_digits),
         *_metrics(methods[0]),
+        _Column("forecast change", _forecast_change, key="forecast"),
         _Column("engine", lambda m: m.engine if has_engines else None, str),
     ]
     cells: list[list[str]] = []
@@ -105,6 +106,12 @@ def _metrics(like: MethodResult) -> Iterator[_Column]:
                 mean, stderr = (functools.partial(last, name, x, at) for x in ("mean", "stderr"))
                 yield _Column(entry, mean)
                 yield _Column("stderr", stderr, _two_digits, f"{entry}_stderr")
+
+
+def _forecast_change(method: MethodResult) -> float | None:
+    if not isinstance(method.forecast, NetworkForecast) or method.no_forecast_because:
+        return None
+    return float(method.forecast.loss_change[-1])
 
 
 def _scaled(method: MethodResult, curve: theory.Curve | Forecast | None) -> float | None:

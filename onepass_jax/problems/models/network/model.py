@@ -5,7 +5,9 @@ import functools
 import math
 from typing import NamedTuple
 
+import jax
 import numpy as np
+from jax.tree_util import Partial
 
 from onepass_jax.core.arrays import PyTree
 from onepass_jax.core.errors import InputError
@@ -13,7 +15,7 @@ from onepass_jax.core.memory import require_memory
 from onepass_jax.core.progress import progress_bar
 from onepass_jax.problems.models.base import UnknownOptimum
 from onepass_jax.problems.models.network.lanczos import BlockLanczos, orthonormal_rows
-from onepass_jax.problems.models.network.passes import Network, Passes, Sample
+from onepass_jax.problems.models.network.passes import Network, Passes, Sample, loss_of_one
 
 PROBES = 8  # of the noise; each is off by √(2/n) where n directions share it
 # H comes from at most so many rows. Its error is about the directions that matter over that count.
@@ -89,6 +91,12 @@ class LocalQuadratic(UnknownOptimum):
         importance = sum((part / (part.mean() or 1) for part in parts), np.full(len(losses), 0.25))
         growth = 2 * bent.mean() / (curvatures.mean() * squares.mean() or np.inf)
         return AtCheckpoint(float(losses.mean()), gradient, squares, importance, float(growth))
+
+    @property
+    def loss_change(self) -> Partial:
+        """From parameters to their true loss on all rows, less the checkpoint's."""
+        change = functools.partial(_loss_change, self.passes.at_once)
+        return Partial(change, self.network, self.table, self.at_checkpoint.loss)
 
     @functools.cached_property
     def curvature_rows(self) -> Sample:
@@ -207,6 +215,13 @@ class Subspace:
             for _ in range(left):
                 self._lanczos.step()
                 bar.update(width)
+
+
+def _loss_change(
+    at_once: int, network: Network, table: PyTree, first: float, params: PyTree
+) -> jax.Array:
+    losses = jax.lax.map(lambda row: loss_of_one(network, params, row), table, batch_size=at_once)
+    return (losses - first).mean()
 
 
 def _resolved(values: np.ndarray, residuals: np.ndarray) -> np.ndarray:

@@ -20,6 +20,7 @@ from onepass_jax.theory.derivatives import count_rows
 
 _NUMBERS_AT_ONCE = 2**22  # in all the arrays of one batch's forward pass
 _MOST_AT_ONCE = 1024  # rows; a product of matrices gains nothing from more
+_BLOCK = 8  # vectors that are taken together, in one compiled shape
 
 
 class Network(Protocol):
@@ -27,6 +28,14 @@ class Network(Protocol):
         self, params: PyTree, batch: PyTree, scores: jax.Array | None = None, /
     ) -> tuple[jax.Array, jax.Array]:
         """The scores of a batch `(inputs, targets)`, unless they are given, and each row's loss."""
+
+
+def loss_of_one(network: Network, params: PyTree, example: PyTree) -> jax.Array:
+    return network(params, as_batch(example))[1][0]
+
+
+def as_batch(example: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], example)
 
 
 class Sample(NamedTuple):
@@ -60,7 +69,7 @@ class Departures(NamedTuple):
 
 
 class Passes:
-    """Compiles each pass once."""
+    """Compiles each pass once. None has a loop, in which a CPU convolves 4 times slower."""
 
     def __init__(self, network: Network, params: PyTree, table: PyTree) -> None:
         self._table, self.count = table, count_rows(table)
@@ -70,7 +79,7 @@ class Passes:
         traced = jax.make_jaxpr(self._network)(self._point, self._rows(np.zeros(2, int)))
         self.scores_of_row = traced.out_avals[0].shape[1:]
         numbers = sum(_sizes(traced.jaxpr)) / 2 - self._point.size
-        self._at_once = int(np.clip(_NUMBERS_AT_ONCE / max(numbers, 1), 8, _MOST_AT_ONCE))
+        self.at_once = int(np.clip(_NUMBERS_AT_ONCE / max(numbers, 1), 8, _MOST_AT_ONCE))
 
     def survey(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """The mean gradient, and rows of each example's loss, |r|², |Λv|² and v'Λv for random v."""
@@ -97,8 +106,15 @@ class Passes:
 
     def mean_squares(self, sample: Sample, vectors: np.ndarray) -> np.ndarray:
         """The mean square of an example's gradient along each row of `vectors`."""
-        on_device = jnp.asarray(vectors, self._point.dtype)
-        return sum(self._run(_mean_squares, *each, on_device) for each in self._batches(sample))
+        found = []
+        for block in np.resize(
+            vectors, (math.ceil(len(vectors) / _BLOCK), _BLOCK, self._point.size)
+        ):
+            on_device = jnp.asarray(block, self._point.dtype)
+            found.append(
+                sum(self._run(_mean_squares, *x, on_device) for x in self._batches(sample))
+            )
+        return np.concatenate(found)[: len(vectors)]
 
     def departures(self, sample: Sample, displacements: np.ndarray) -> Departures:
         on_device = jnp.asarray(displacements, self._point.dtype)
@@ -107,7 +123,7 @@ class Passes:
 
     def _batches(self, sample: Sample) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """All of one size, so that a pass is compiled once. Weights of 0 fill the last."""
-        count = math.ceil(len(sample.rows) / self._at_once)
+        count = math.ceil(len(sample.rows) / self.at_once)
         spare = -len(sample.rows) % count
         rows, weights = np.pad(sample.rows, (0, spare), "edge"), np.pad(sample.weights, (0, spare))
         return zip(rows.reshape(count, -1), weights.reshape(count, -1), strict=True)
@@ -166,14 +182,14 @@ def _products(
     network: Network, point: jax.Array, batch: PyTree, weights: jax.Array, vectors: jax.Array
 ) -> jax.Array:
     at = _Linearised(network, point, batch)
-    return jax.lax.map(lambda v: at.pull(weights, at.curve(at.push(v))), vectors)
+    return jax.vmap(lambda v: at.pull(weights, at.curve(at.push(v))))(vectors)
 
 
 def _mean_squares(
     network: Network, point: jax.Array, batch: PyTree, weights: jax.Array, vectors: jax.Array
 ) -> jax.Array:
     at = _Linearised(network, point, batch)
-    return jax.lax.map(lambda v: weights @ _dots(at.slope, at.push(v)) ** 2, vectors)
+    return jax.vmap(lambda v: weights @ _dots(at.slope, at.push(v)) ** 2)(vectors)
 
 
 def _departures(
@@ -189,4 +205,4 @@ def _departures(
             [quadratic, losses - model, at.losses(at.scores + shift) - model, _dots(slope, slope)]
         )
 
-    return jnp.moveaxis(jax.lax.map(of_one, displacements), 1, 0)
+    return jnp.stack([of_one(each) for each in displacements], axis=1)

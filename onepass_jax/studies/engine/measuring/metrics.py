@@ -16,6 +16,7 @@ from onepass_jax.core.arrays import PyTree
 from onepass_jax.core.compiling import jitted
 from onepass_jax.core.errors import InputError
 from onepass_jax.problems import Problem
+from onepass_jax.problems.models.network.model import LocalQuadratic
 from onepass_jax.theory.derivatives import Loss, as_partial
 
 MetricFunction = Callable[[PyTree], ArrayLike]
@@ -49,7 +50,11 @@ def gauges(problem: Problem, metrics: Mapping[str, MetricFunction] | None) -> di
             "metrics must be a dict from names to functions of the estimate, such as "
             f'{{"norm": jnp.linalg.norm}}, but is {metrics!r}.'
         )
-    if not problem.optimum_known:
+    if isinstance(model := problem.model, LocalQuadratic):
+        if "loss_change" in metrics:
+            raise InputError("The study records loss_change itself. Give the metric another name.")
+        metrics = {"loss_change": model.loss_change, **metrics}
+    elif not problem.optimum_known:
         metrics = metrics or _default_metric(problem)
     elif taken := [name for name in metrics if name in ERRORS]:
         raise InputError(f"The study records {taken[0]} itself. Give the metric another name.")
