@@ -1,40 +1,45 @@
 """Follows a recursion to the horizon and on to the last step, and checks what it finds."""
 
-import math
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from onepass_jax.core.errors import InputError
-from onepass_jax.forecasts import asymptote, stability
-from onepass_jax.forecasts.asymptote import Law
+from onepass_jax.forecasts import far_future
 from onepass_jax.forecasts.dynamics import Dynamics
-from onepass_jax.forecasts.recursions.interface import Errors, Start
+from onepass_jax.forecasts.far_future import FarFuture
+from onepass_jax.forecasts.moments import Errors
+from onepass_jax.forecasts.path_check import PathCheck
+from onepass_jax.forecasts.recursions.interface import Start
 from onepass_jax.forecasts.result import Forecast
-from onepass_jax.forecasts.trace.counters import Counters
 from onepass_jax.forecasts.trajectory import MomentTrajectory, TooSlowError, UnstableError
-from onepass_jax.forecasts.uncertainty import MOST_UNCERTAINTY, Check, combined, relative_gap
-from onepass_jax.theory.precision import float64_on_cpu
+from onepass_jax.forecasts.uncertainty import (
+    MOST_UNCERTAINTY,
+    NO_ERROR,
+    Check,
+    combined,
+    masked,
+    relative_gap,
+)
+from onepass_jax.theory import work
 
 _MOST_EVALUATIONS = 200_000  # of a step: a minute or so on the smallest problem
-_MOST_WORK = 2e12  # multiplications: some minutes
-_NO_ERROR = 1e-16  # times a typical squared error: float64 cannot tell less from 0
+MOST_WORK = 2e12  # multiplications: some minutes
+# Of the leaps. The first keeps the errors below 0.1%, and the second well below the closure's own.
+_EXACT_TOLERANCE, _APPROXIMATE_TOLERANCE = 7e-4, 4e-2
 
-_CLOSURES_DIFFER = "two approximations differ by {}"
-_RARE_GRADIENTS = "rare gradients may add {} to the error"
-
-
-class _Effort(NamedTuple):
-    """The leaps' tolerance up to the horizon and beyond it, and the cycles to spend beyond it."""
-
-    tolerance: float
-    far_tolerance: float
-    far_evaluations: int  # a schedule that never settles would otherwise take for ever
-
-
-# The first keeps the errors below 0.1%, and the second well below those of the approximation.
-_EXACT_EFFORT, _APPROXIMATE_EFFORT = _Effort(7e-4, 3e-3, 2500), _Effort(4e-2, 4e-2, 400)
+_CLOSURES_DIFFER = "two approximations differ by {}, as where the gain or the error is large"
+_PATHS_DIFFER = (
+    "it is off short runs of its own by {}, so the optimiser's state is too far from normal for a "
+    "mean and a covariance to follow"
+)
+_PATHS_SPREAD = "a few rare runs carry the mean, and leave it uncertain by {}"
+_RECORD_GROWS = (
+    "this optimiser keeps the largest value so far, as AMSGrad does, and rare gradients go on "
+    "raising that after the short runs that check it have ended"
+)
 
 
 class Extrapolation(NamedTuple):
@@ -46,61 +51,138 @@ class Extrapolation(NamedTuple):
     limit_uncertainty: float
 
 
-class _FarFuture(NamedTuple):
-    squared_error: np.ndarray  # empty if it could not be followed to the end
-    law: Law | None
-
-
 def errors_of(dynamics: Dynamics, steps: Sequence[int]) -> Errors:
     """The errors at these increasing steps, under the first closure and with no check of it."""
-    _require_time(dynamics, _MOST_WORK)
-    return _trajectory(dynamics, dynamics.starts[0], _MOST_WORK).through(steps).errors
+    own, dynamics = _own_steps(dynamics, steps, MOST_WORK), dynamics.tried_out()
+    check, start = None, dynamics.starts[0]
+    if dynamics.recursion.traced.starts_from_paths:
+        check = _path_check(dynamics, own)
+        start = check.starts(check.first_steps)[0] if check else start
+    return _Follower(dynamics, start, check, MOST_WORK).through(own)
 
 
 def extrapolate(
-    dynamics: Dynamics, steps: Sequence[int], most_work: float = _MOST_WORK
+    dynamics: Dynamics, steps: Sequence[int], most_work: float = MOST_WORK
 ) -> Extrapolation:
     """The forecast at these steps, with its uncertainty, its stability and its limit."""
-    _require_time(dynamics, most_work)
-    recursion, batch_size = dynamics.recursion, dynamics.recursion.batch_size
-    ordered, places = np.unique(steps, return_inverse=True)
-    trajectories = [_trajectory(dynamics, start, most_work) for start in dynamics.starts]
-    # The limit is read from late steps, of which some may lie before the horizon.
-    later = _later_steps(int(ordered[-1]), dynamics.counters)
-    passed = later[:-3][later[:-3] <= ordered[-1]]
-    merged = np.union1d(ordered, passed)
-    curves = [each.through(merged.tolist()) for each in trajectories]
-    is_asked, scale = np.isin(merged, ordered), trajectories[0].scale
-    errors, *others = (Errors(*np.array(curve.errors)[:, is_asked]) for curve in curves)
-    known = [Errors(*np.array(curve.errors)[:, np.isin(merged, passed)]) for curve in curves]
-    floor = _NO_ERROR * scale
-    floors = Errors(*np.array([0, floor, floor * np.abs(recursion.hessian).max()]))
-    checks = [Check(relative_gap(errors, other, floors), _CLOSURES_DIFFER) for other in others]
-    checks.append(
-        Check(curves[0].drift[is_asked] / (errors.squared_error + floor), _RARE_GRADIENTS)
-    )
-    uncertainty, reason = combined(ordered * batch_size, checks)
-    if uncertainty[-1] > MOST_UNCERTAINTY:
-        raise InputError(
-            f"{reason} Try a smaller gain, larger batches or later steps; or use op.study."
-        )
-    errors = Errors(*np.where(uncertainty <= MOST_UNCERTAINTY, errors, np.nan))
-
-    if later[len(passed)] <= ordered[-1]:  # they have gone past where slopes are needed
-        trajectories = [_trajectory(dynamics, start, most_work) for start in dynamics.starts]
-    try:
-        far = [
-            _look_ahead(*each, later, dynamics) for each in zip(trajectories, known, strict=True)
-        ]
-    except UnstableError:
-        if errors.squared_error[-1] > scale:
+    own, dynamics = _own_steps(dynamics, steps, most_work), dynamics.tried_out()
+    with work.shown("Forecast", unit=" steps"):
+        check = _path_check(dynamics, own)
+        follow = functools.partial(_from_starts, dynamics, check, own, most_work)
+        if check is None:
+            return follow(dynamics.starts)
+        if not dynamics.recursion.traced.starts_from_paths:
+            try:
+                return follow(dynamics.starts)
+            except InputError:  # the first steps are often the only ones that no closure can take
+                if not check.is_bounded:
+                    raise
+        if not check.is_bounded:
+            raise UnstableError(
+                f"The gain is unstable: some runs have blown up by step {check.length:,}. Lower "
+                "it, warm it up, or use larger batches."
+            )
+        try:
+            return follow(check.starts(check.first_steps))
+        except InputError as error:
+            if own.max() <= check.length:
+                return follow(check.starts([check.length]))
+            if isinstance(error, UnstableError) and error.step <= check.length:
+                raise InputError(
+                    f"The approximation breaks down by step {error.step:,}, though short runs stay "
+                    f"bounded. Ask for at most {check.length:,} steps, or use op.study."
+                ) from error
             raise
-        far = []
-    law, limit_uncertainty = _agreed_law([each.law for each in far])
+
+
+class _Follower:
+    """One closure's errors: the paths' own up to its start, and its recursion's from there."""
+
+    def __init__(
+        self, dynamics: Dynamics, start: Start, check: PathCheck | None, most_work: float
+    ) -> None:
+        recursion, self._check, self.start = dynamics.recursion, check, start
+        evaluations = min(_MOST_EVALUATIONS, 2 * most_work / recursion.work)
+        tolerance = _EXACT_TOLERANCE if recursion.exact else _APPROXIMATE_TOLERANCE
+        self.trajectory = MomentTrajectory(dynamics, start, tolerance, evaluations)
+
+    def through(self, steps: np.ndarray, kept: Sequence[int] = (), begun: int = 0) -> Errors:
+        """It leaves the moments at the steps `kept` in `self.kept`. Paths serve up to `begun`."""
+        is_early = steps <= max(self.start.step, begun)
+        errors, self.kept = self.trajectory.through(steps[~is_early].tolist(), kept)
+        if self._check is None:
+            return errors
+        record = self._check.record
+        return _joined(_at(record.errors, record.steps, steps[is_early]), errors)
+
+
+def _from_starts(
+    dynamics: Dynamics,
+    check: PathCheck | None,
+    asked: np.ndarray,
+    most_work: float,
+    starts: Sequence[Start],
+) -> Extrapolation:
+    """An approximation that is given one start alone does not go beyond it."""
+    recursion, (ordered, places) = dynamics.recursion, np.unique(asked, return_inverse=True)
+    horizon, begun = int(ordered[-1]), starts[0].step
+    recorded = check.record.steps if check else ordered[:0]
+    late = check.late_steps(horizon) if check else ordered[:0]
+    # The limit is read from late steps, of which some may lie before the horizon.
+    later = far_future.later_steps(recorded.max(initial=horizon), dynamics.counters)
+    passed = later[:-3][later[:-3] <= horizon]
+    merged = np.unique([*ordered, *passed, *late, *recorded[recorded <= horizon]])
+    followers = [_Follower(dynamics, start, check, most_work) for start in starts]
+    curves = [each.through(merged, late[:1].tolist(), begun) for each in followers]
+
+    least = NO_ERROR * dynamics.scale
+    floor = Errors(*np.array([0, least, least * np.abs(recursion.hessian).max()]))
+    errors, *others = (_at(curve, merged, ordered) for curve in curves)
+    checks = [Check(relative_gap(errors, other, floor), _CLOSURES_DIFFER) for other in others]
+    keeps_record = bool(dynamics.findings and dynamics.findings.keeps_record)
+    if check is not None:
+        is_checked = (recorded > begun) & (recorded <= horizon)
+        gaps = np.zeros(len(recorded))
+        gaps[is_checked] = check.gaps(_at(curves[0], merged, recorded[is_checked]), floor, begun)
+        place = np.minimum(np.searchsorted(recorded, ordered), len(recorded) - 1)
+        is_beyond = ordered > check.length
+        checks.append(Check(gaps[place], _PATHS_DIFFER))
+        checks.append(
+            Check(np.where(ordered <= begun, 2 * check.record.stderr[place], 0), _PATHS_SPREAD)
+        )
+        checks.append(Check(np.where(is_beyond & keeps_record, np.inf, 0), _RECORD_GROWS))
+        if len(late) and max(each.gap[-1] for each in checks) <= MOST_UNCERTAINTY:
+            first, expected = followers[0].kept[late[0]], _at(curves[0], merged, late[1:])
+            gap = check.late_gap(starts[0], late, first, expected, floor)
+            # A variance forgets an early fault, but in a bias that still falls the two add up.
+            gap = gap + gaps[-1] * errors.squared_bias / (errors.squared_error + least)
+            checks.append(Check(np.where(is_beyond, gap, 0), _PATHS_DIFFER))
+    t, later_t = (
+        (x + recursion.traced.warm_start) * recursion.batch_size for x in (ordered, later)
+    )
+    uncertainty, reason = combined(t, checks)
+    errors = masked(errors, uncertainty, reason)
+
+    if later[len(passed)] <= horizon:  # they have gone past where slopes are needed
+        followers = [_Follower(dynamics, start, check, most_work) for start in starts]
+    far = [far_future.UNKNOWN]
+    try:
+        goes_on = recursion.exact or (len(starts) > 1 and not keeps_record)
+        if goes_on and _holds_to_the_end(followers[0], check, curves[0], merged, floor):
+            far = [
+                far_future.look_ahead(each.trajectory, _at(curve, merged, passed), later, dynamics)
+                for each, curve in zip(followers, curves, strict=True)
+            ]
+    except UnstableError as error:
+        if not (check and check.is_bounded and error.step <= check.length):
+            if errors.squared_error[-1] > dynamics.scale:
+                raise
+            far = []
+    law, limit_uncertainty = far_future.agreed_law([each.law for each in far])
     found = Forecast(
         problem=recursion.problem.name,
-        batch_size=batch_size,
-        t=ordered[places] * batch_size,
+        batch_size=recursion.batch_size,
+        t=t[places],
         squared_error=errors.squared_error[places],
         squared_bias=errors.squared_bias[places],
         variance=errors.variance[places],
@@ -110,96 +192,65 @@ def extrapolate(
         rate=law and law.rate,
         limit=law and law.limit,
         efficient_limit=recursion.problem.efficient_limit,
-        stable=bool(far),
+        stable=bool(far) and (check is None or check.is_bounded),
         reason=reason,
+        paths=check.paths.count if check else 0,
+        paths_until=begun and (begun + recursion.traced.warm_start) * recursion.batch_size,
     )
-    # The curve goes on only if the approximations agree all the way.
+    curve = _agreed_curve(far, least)
+    is_after = later[: len(curve)] > horizon
+    return Extrapolation(found, later_t[: len(curve)][is_after], curve[is_after], limit_uncertainty)
+
+
+def _holds_to_the_end(
+    follower: _Follower, check: PathCheck | None, known: Errors, steps: np.ndarray, floor: Errors
+) -> bool:
+    """Whether the paths still bear the recursion out where they end, after the last of `steps`."""
+    if check is None or max(steps[-1], follower.start.step) >= check.length:
+        return True
+    recorded, begun = check.record.steps, follower.start.step
+    before = _at(known, steps, recorded[(recorded > begun) & (recorded <= steps[-1])])
+    try:
+        after = follower.through(recorded[recorded > max(begun, steps[-1])])
+    except UnstableError:
+        raise
+    except InputError:
+        return False
+    return bool(check.gaps(_joined(before, after), floor, begun)[-1] <= MOST_UNCERTAINTY)
+
+
+def _agreed_curve(far: Sequence[FarFuture], least: float) -> np.ndarray:
+    """The squared error at the later steps, if the closures agree all the way."""
     length = min((len(each.squared_error) for each in far), default=0)
-    curve, second = (far[i].squared_error[:length] if far else np.zeros(0) for i in (0, -1))
-    kept = np.logical_and.accumulate(np.abs(second - curve) <= MOST_UNCERTAINTY * curve + floor)
-    kept &= (later[:length] > ordered[-1]) & kept[-1:].all()
-    return Extrapolation(found, later[:length][kept] * batch_size, curve[kept], limit_uncertainty)
+    first, second = (far[i].squared_error[:length] if far else np.zeros(0) for i in (0, -1))
+    return (
+        first if np.all(np.abs(second - first) <= MOST_UNCERTAINTY * first + least) else first[:0]
+    )
 
 
-def _require_time(dynamics: Dynamics, most_work: float) -> None:
+def _own_steps(dynamics: Dynamics, steps: Sequence[int], most_work: float) -> np.ndarray:
+    """The optimiser's, which begin after a warm start. It raises if they would take too long."""
     if dynamics.typical_work > most_work:
         raise TooSlowError(
             "This forecast would take too long. Many parameters need a diagonal H and a "
             "coordinate-wise optimiser; otherwise use fewer of them, or op.study."
         )
+    warm_start = dynamics.recursion.traced.warm_start
+    if min(steps) <= warm_start:
+        raise InputError(
+            f"The warm start takes the first {warm_start:,} steps. Ask for later ones."
+        )
+    return np.asarray(steps) - warm_start
 
 
-def _effort(dynamics: Dynamics) -> _Effort:
-    return _EXACT_EFFORT if dynamics.recursion.exact else _APPROXIMATE_EFFORT
+def _path_check(dynamics: Dynamics, steps: np.ndarray) -> PathCheck | None:
+    paths = dynamics.recursion.paths
+    return paths and PathCheck(dynamics, paths, steps)
 
 
-def _trajectory(dynamics: Dynamics, start: Start, most_work: float) -> MomentTrajectory:
-    evaluations = min(_MOST_EVALUATIONS, 2 * most_work / dynamics.recursion.work)
-    return MomentTrajectory(dynamics, start, _effort(dynamics).tolerance, evaluations)
+def _at(errors: Errors, steps: np.ndarray, wanted: np.ndarray) -> Errors:
+    return Errors(*np.array(errors)[:, np.searchsorted(steps, wanted)])
 
 
-def _later_steps(horizon: int, counters: Counters) -> np.ndarray:
-    """Whole cycles that double up to the last step, from the horizon or else far enough back."""
-    period = counters.period
-    cycles = (counters.last_step // period - 2) // 2 ** np.arange(31)[::-1]
-    return period * cycles[cycles >= max(1, min(horizon // period + 1, cycles[-7]))]
-
-
-def _look_ahead(
-    trajectory: MomentTrajectory, known: Errors, later: np.ndarray, dynamics: Dynamics
-) -> _FarFuture:
-    """`known` are the errors at the first few of the `later` steps."""
-    recursion, effort, found, slopes = dynamics.recursion, _effort(dynamics), [known], []
-    most = trajectory.period * effort.far_evaluations
-    trajectory.evaluations_left = min(trajectory.evaluations_left, most)
-    trajectory.leaper.tolerance = effort.far_tolerance
-    try:
-        for part in (later[len(known.variance) : -2], later[-2:]):
-            found.append(trajectory.through(part.tolist()).errors)
-            slopes.append((trajectory.leaper.time, trajectory.leaper.slope.of_random))
-    except UnstableError:
-        raise
-    except InputError:  # too slow, or a schedule that was not written for so many steps
-        _require_stable_end(trajectory, dynamics, int(later[-1]))
-        return _FarFuture(np.zeros(0), None)
-    _require_stable_end(trajectory, dynamics, int(later[-1]))
-    errors = Errors(*map(np.concatenate, zip(*found, strict=True)))
-    is_sampling_error = 0.01 * errors.variance[-1] < errors.squared_bias[-1] < recursion.resolution
-    if len(later) < 7 or is_sampling_error or asymptote.is_still_forgetting(*slopes):
-        return _FarFuture(errors.squared_error, None)
-    # A step that is below the rounding of the parameters is lost, which leaves a bias.
-    rounding = np.sum(dynamics.start.origin**2) * (1e-15 * (1 if recursion.exact else later)) ** 2
-    bias = np.where(errors.squared_bias > rounding + 1e-6 * errors.variance, errors.squared_bias, 0)
-    variance = np.where(errors.variance > _NO_ERROR * trajectory.scale, errors.variance, 0)
-    t = later * float(recursion.batch_size)
-    law = asymptote.settled_law(t[-7::2], bias[-7::2], variance[-7::2])
-    return _FarFuture(errors.squared_error, law)
-
-
-def _require_stable_end(trajectory: MomentTrajectory, dynamics: Dynamics, last_step: int) -> None:
-    """Just beyond the edge of stability, the error grows too slowly for the leaps to blow up."""
-    now, last = trajectory.leaper.now, last_step // trajectory.period
-    if not dynamics.recursion.traced.affine or not np.isfinite(now.covariance).all():
-        return
-
-    def grows(time: int) -> bool:
-        return stability.is_unstable(lambda at: trajectory.cycle(at, time), now, trajectory.scale)
-
-    with float64_on_cpu(), np.errstate(all="ignore"):
-        # One step of a schedule that keeps restarting says nothing of the whole.
-        is_settled = trajectory.is_smooth(last - last // 8, last, now.reals, now.reals)
-        is_linear = dynamics.recursion.exact or dynamics.recursion.problem.model.quadratic
-        if is_linear and is_settled and grows(last) and grows(trajectory.leaper.time):
-            raise UnstableError(
-                "The gain is unstable: the error grows without bound, though slowly. Lower it, "
-                "or use larger batches."
-            )
-
-
-def _agreed_law(laws: Sequence[Law | None]) -> tuple[Law | None, float]:
-    """The first law, if the second approximation finds nearly the same; and their gap."""
-    if not laws or laws[0] is None or laws[-1] is None:
-        return None, math.inf
-    gap = abs(laws[-1].limit / laws[0].limit - 1)
-    agree = abs(laws[-1].rate - laws[0].rate) <= 0.01 and gap <= 2.5 * MOST_UNCERTAINTY
-    return (laws[0], gap) if agree else (None, math.inf)
+def _joined(first: Errors, second: Errors) -> Errors:
+    return Errors(*map(np.concatenate, zip(first, second, strict=True)))

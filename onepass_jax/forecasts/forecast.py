@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from onepass_jax.core.errors import InputError, OnePassWarning, check_count
 from onepass_jax.core.progress import progress_bar
+from onepass_jax.forecasts.batch import batch_forecast
 from onepass_jax.forecasts.dynamics import MethodTracer
 from onepass_jax.forecasts.extrapolation import extrapolate
 from onepass_jax.forecasts.horizon import reported_steps
@@ -74,9 +75,9 @@ def forecast(
             on from its count, and one that replaces a constant gain starts at 0.
 
     Raises:
-        InputError: If the gain is unstable, or no forecast can be trusted: the step jumps (as
-            Lion's does), is random, evaluates the loss itself, or is too far from linear. Shuffled
-            passes have none, nor has a chain or a loss with a corner that is not built in.
+        InputError: If the gain is unstable, or the last step cannot be trusted; the message says
+            why. Shuffled passes have no forecast, nor has a chain or a loss with a corner that is
+            not built in.
 
     Examples:
         >>> import onepass_jax as op
@@ -134,19 +135,23 @@ def _of_entry(
         method, _, own_steps = standard_method(reference, entry.given, entry.batch_size)
     else:
         method, own_steps = entry.given, entry.given.steps
-    if method is None:
-        raise InputError("The batch optimum takes no steps to follow. Measure it with op.study.")
     if steps is None and examples is None:
         steps = own_steps
     listed = reported_steps(steps, examples, entry.batch_size)
     listed_each = np.iterable(examples if steps is None else steps)
-    if is_network(tracer.problem):
+    if method is None:
+        found = batch_forecast(tracer.problem, listed, entry.batch_size).forecast
+    elif is_network(tracer.problem):
         change = forecast_network(tracer.problem, method, entry.batch_size, listed)
         if np.isnan(change.loss_change if listed_each else change.loss_change[-1]).any():
             warnings.warn(f"{change.reason} It is NaN there.", OnePassWarning, stacklevel=3)
         return cast(Forecast, change)
-    dynamics = tracer.dynamics(method, entry.batch_size, entry.factory, entry.settings)
-    found = extrapolate(dynamics, listed).forecast
+    else:
+        dynamics = tracer.dynamics(method, entry.batch_size, entry.factory, entry.settings)
+        if not listed_each:
+            first = min(dynamics.recursion.traced.warm_start + 1, listed[-1])
+            listed = [step for step in listed if step >= first]
+        found = extrapolate(dynamics, listed).forecast
     if found.reason and listed_each:
         warnings.warn(f"{found.reason} Its errors are NaN there.", OnePassWarning, stacklevel=3)
     return found

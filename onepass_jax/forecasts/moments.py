@@ -56,6 +56,18 @@ class Linearisation(NamedTuple):
         return self.slope + (identity[..., None] if is_blocked(self.slope) else identity)
 
 
+class Errors(NamedTuple):
+    """Of the estimate, at one step or at each of several."""
+
+    squared_bias: np.ndarray
+    variance: np.ndarray
+    excess_risk: np.ndarray
+
+    @property
+    def squared_error(self) -> np.ndarray:
+        return self.squared_bias + self.variance
+
+
 def is_blocked(matrix: np.ndarray) -> bool:
     return matrix.ndim == 3
 

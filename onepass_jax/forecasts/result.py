@@ -37,6 +37,9 @@ class Forecast:
         efficient_limit: tr H⁻¹GH⁻¹, the `limit` of an efficient method.
         stable: False if the error blows up some time after the last of `t`.
         reason: Why some steps are NaN, or None if none is.
+        paths: How many short runs of its own it took, to check itself. 0 if `exact`.
+        paths_until: Up to this t, its numbers are the means of those runs, from which its recursion
+            then starts. It is 0 where the recursion can take the first steps.
 
     Examples:
         >>> import optax, onepass_jax as op
@@ -59,6 +62,8 @@ class Forecast:
     efficient_limit: float
     stable: bool
     reason: str | None = None
+    paths: int = 0
+    paths_until: int = 0
 
     def __repr__(self) -> str:
         return str(self.summary())
@@ -77,7 +82,9 @@ class Forecast:
         title = f"{self.problem}: {'exact' if self.exact else 'approximate'} forecast"
         title += f", tr H⁻¹GH⁻¹ = {number(self.efficient_limit)}"
         rows = [row[:-1] for row in rows] if self.exact else rows
-        return Table.of(title, rows, text=(), notes=[self._fate(), *filter(None, [self.reason])])
+        return Table.of(
+            title, rows, text=(), notes=[self._fate(), *filter(None, [self._paths(), self.reason])]
+        )
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
         """Draw the squared error against t, with its bias, its variance and its limit."""
@@ -95,6 +102,13 @@ class Forecast:
         if is_power_of_ten.sum() >= 2:
             return np.union1d(places[is_power_of_ten], places[-1:])
         return np.linspace(0, places[-1], _MOST_ROWS).astype(int)
+
+    def _paths(self) -> str:
+        if self.paths_until:
+            return (
+                f"Up to t = {self.paths_until:,}, it is the mean of {self.paths} runs of its own."
+            )
+        return f"It was checked against {self.paths} short runs of its own." if self.paths else ""
 
     def _fate(self) -> str:
         if not self.stable:

@@ -1,6 +1,7 @@
 """Follows the moments through the steps on the host, and reads the errors off them."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -8,10 +9,11 @@ import numpy as np
 from onepass_jax.core.errors import InputError
 from onepass_jax.forecasts.dynamics import Dynamics, effect_at
 from onepass_jax.forecasts.leaps.on_host import Leaper
-from onepass_jax.forecasts.moments import Effect, StateMoments
-from onepass_jax.forecasts.recursions.interface import Errors, Start
+from onepass_jax.forecasts.moments import Effect, Errors, StateMoments
+from onepass_jax.forecasts.recursions.interface import Start
 from onepass_jax.forecasts.trace.schedules import are_smooth
 from onepass_jax.forecasts.trace.step import Clock
+from onepass_jax.theory import work
 from onepass_jax.theory.precision import float64_on_cpu
 
 # Times the larger of the first squared error and tr V. Errors far below this are seen in stable
@@ -20,7 +22,15 @@ BLOWN_UP = 1e30
 
 
 class UnstableError(InputError):
-    """The error grows without bound."""
+    """The error grows without bound.
+
+    Attributes:
+        step: By which it has blown up.
+    """
+
+    def __init__(self, message: str, step: float = math.inf) -> None:
+        super().__init__(message)
+        self.step = step
 
 
 class TooSlowError(InputError):
@@ -31,7 +41,7 @@ class Curve(NamedTuple):
     """The errors at several steps."""
 
     errors: Errors
-    drift: np.ndarray  # a squared error that may come on top, from rare large gradients
+    moments: dict[int, StateMoments]  # at those of the steps that were to be kept
 
 
 class MomentTrajectory:
@@ -47,31 +57,31 @@ class MomentTrajectory:
     ) -> None:
         self._recursion, self._counters, self._start = dynamics.recursion, dynamics.counters, start
         self.evaluations_left, self.period = evaluations, dynamics.counters.period
-        with float64_on_cpu():
-            self._drift = self._recursion.rare_gradient_drift(start, self._counters)
-        self.leaper = Leaper(
-            self._counted_cycle, self.is_smooth, start.moments, start.origin, tolerance
-        )
-        self.scale = float(self._recursion.error_scale(start))
+        first = start.moments, start.origin, tolerance, start.step // self.period
+        self.leaper = Leaper(self._counted_cycle, self.is_smooth, *first)
+        self.scale = dynamics.scale
         self._previous_error = self.scale
         self._latest: tuple[bytes, Callable[[StateMoments], Effect]] | None = None
 
-    def through(self, steps: Sequence[int]) -> Curve:
-        """Go on through these steps, which increase and are not behind."""
-        self._counters.require(steps[-1])
-        found, waiting = [], list(steps[::-1])
+    def through(self, steps: Sequence[int], kept: Collection[int] = ()) -> Curve:
+        """Go on through these steps, which increase and are not behind. `kept` are whole cycles."""
+        found, moments, waiting = [], {}, list(steps[::-1])
+
+        def read_out(at: StateMoments) -> None:
+            if waiting[-1] in kept:
+                moments[waiting[-1]] = at
+            found.append(self._errors_at(at, waiting.pop()))
+
+        last = max(steps, default=0)
+        self._counters.require(last)
         with float64_on_cpu(), np.errstate(all="ignore"):
             while waiting and waiting[-1] // self.period == self.leaper.time:
-                found.append(self._errors_at(self.leaper.now, waiting.pop()))
-            for stride in self.leaper.strides(steps[-1] // self.period):
+                read_out(self.leaper.now)
+            for stride in self.leaper.strides(last // self.period):
                 self._check(self.leaper.now)
-                if self._drift is not None:
-                    self._drift.pass_time(stride.start, stride.end, self.leaper.slope.of_random)
                 while waiting and waiting[-1] // self.period <= stride.end:
-                    at = stride.after(waiting[-1] // self.period - stride.start)
-                    found.append(self._errors_at(at, waiting.pop()))
-        *errors, drift = np.array(found).T
-        return Curve(Errors(*errors), drift)
+                    read_out(stride.after(waiting[-1] // self.period - stride.start))
+        return Curve(Errors(*np.reshape(found, (-1, 3)).T), moments)
 
     def cycle(self, now: StateMoments, time: int) -> Effect:
         """What the cycle of steps at this time does to these moments."""
@@ -87,6 +97,7 @@ class MomentTrajectory:
 
     def _counted_cycle(self, now: StateMoments, time: int) -> Effect:
         self.evaluations_left -= self.period
+        work.count(self.period)
         if self.evaluations_left < 0:
             raise TooSlowError(
                 f"At step {time * self.period:,}, the forecast still cannot leap: the schedule or "
@@ -108,7 +119,8 @@ class MomentTrajectory:
             cause = "unstable" if self._recursion.exact else "unstable, or too large to forecast"
             raise UnstableError(
                 f"The gain is {cause}: the error has blown up by step {step:,}. Lower it, warm it "
-                "up, or use larger batches."
+                "up, or use larger batches.",
+                step,
             )
 
     def _step(self, now: StateMoments, step: int) -> Effect:
@@ -121,9 +133,8 @@ class MomentTrajectory:
     def _clock(self, step: int, now: StateMoments) -> Clock:
         return Clock(self._counters.after(step), now.reals, self._start.clock.settings)
 
-    def _errors_at(self, now: StateMoments, step: int) -> tuple[np.ndarray | float, ...]:
+    def _errors_at(self, now: StateMoments, step: int) -> Errors:
         """From the moments at the start of the cycle that `step` is in."""
         for earlier in range(step - step % self.period, step):
             now = now.plus(self._step(now, earlier).change)
-        errors = self._recursion.read_out(self._start, self._clock(step, now), now)
-        return *errors, self._drift.squared_error(step / self.period) if self._drift else 0.0
+        return self._recursion.read_out(self._start, self._clock(step, now), now)

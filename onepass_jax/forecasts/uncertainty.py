@@ -4,9 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onepass_jax.forecasts.recursions.interface import Errors
+from onepass_jax.core.errors import InputError
+from onepass_jax.forecasts.moments import Errors
 
 MOST_UNCERTAINTY = 0.12  # a little over the 10% aimed at, as the second closure is an extreme
+NO_ERROR = 1e-16  # times a typical squared error: float64 cannot tell less from 0
 
 
 class Check(NamedTuple):
@@ -35,6 +37,13 @@ def relative_gap(one: Errors, other: Errors, floor: Errors) -> np.ndarray:
     return np.nan_to_num(np.max(gaps, axis=0), nan=np.inf, posinf=np.inf)
 
 
+def masked(errors: Errors, uncertainty: np.ndarray, reason: str | None) -> Errors:
+    """With NaN at the steps that cannot be trusted. If the last is one, it raises."""
+    if uncertainty[-1] > MOST_UNCERTAINTY:
+        raise InputError(f"{reason} Ask for other steps, or measure it with op.study.")
+    return Errors(*np.where(uncertainty <= MOST_UNCERTAINTY, errors, np.nan))
+
+
 def combined(t: np.ndarray, checks: list[Check]) -> tuple[np.ndarray, str | None]:
     """The uncertainty at each of the increasing `t`, and why it is too large wherever it is."""
     gaps = np.array([np.zeros(len(t)), *(check.gap for check in checks)])
@@ -48,5 +57,5 @@ def combined(t: np.ndarray, checks: list[Check]) -> tuple[np.ndarray, str | None
         where = f"at {len(untrusted):,} steps from t = {t[first]:,} to {t[last]:,}"
     gap = uncertainty[last]
     finding = checks[int(np.argmax(gaps[:, last])) - 1].finding
-    finding = finding.format(f"{gap:.0%}" if gap < 10 else "over ten times")
+    finding = finding.format(f"{gap:.0%}" if gap < 9 else "a factor of over ten")
     return uncertainty, f"No forecast can be trusted {where}: {finding}."

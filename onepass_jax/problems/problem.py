@@ -274,6 +274,7 @@ def following(
     functions: Mapping[str, Callable[..., Any]],
     make: Callable[..., Problem],
     given: tuple[str, ...] = (),
+    rows: PyTree = None,
 ) -> Problem:
     """The problem `make(**functions)`, which is made anew whenever those compute something else.
 
@@ -281,13 +282,17 @@ def following(
         functions: The user's, by the name of their argument of `Problem`.
         make: Assembles the problem, and leaves all that is slow until it is asked for.
         given: The arguments that state w*, H or G, and so cannot follow a change.
+        rows: What the user's loss takes one of, if an example may be a group of those.
     """
     problem = make(**functions)
 
     def shapes() -> tuple[PyTree, PyTree]:
-        return shapes_of(problem.init), problem.source.example_shapes()
+        if rows is None:
+            return shapes_of(problem.init), problem.source.example_shapes()
+        return shapes_of(problem.init), jax.eval_shape(lambda: jax.tree.map(lambda x: x[0], rows))
 
-    value = jax.eval_shape(lambda *arguments: problem.loss(*arguments), *shapes())
+    example = problem.source.example_shapes()
+    value = jax.eval_shape(lambda *each: problem.loss(*each), shapes_of(problem.init), example)
     if getattr(value, "shape", None) != ():
         raise InputError(
             f"loss(params, example) must return one number, but returned {value}. "

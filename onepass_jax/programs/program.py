@@ -1,19 +1,21 @@
 """A traced function as a flat list of float64 operations."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend import core
 from jax.flatten_util import ravel_pytree
 from jax.typing import ArrayLike
 
 from onepass_jax.core import tracing
 from onepass_jax.core.arrays import PyTree
 from onepass_jax.core.replay import bind, replay
-from onepass_jax.programs.facts import Facts, infer
+from onepass_jax.programs.facts import REARRANGING, Facts, infer
 from onepass_jax.theory.derivatives import Loss
 from onepass_jax.theory.precision import (
     apply_in_float64,
@@ -24,6 +26,8 @@ from onepass_jax.theory.precision import (
 )
 
 T = TypeVar("T")
+
+_TYPICAL_TURNS = 4  # of a loop that searches or solves
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,9 +69,26 @@ class Program:
             code.invars, code.constvars, closed.consts, code.eqns, code.outvars, digest, shapes
         )
 
-    def __call__(self, inputs: Sequence[ArrayLike | None]) -> list[jax.Array]:
-        """An input that is None is all zeros."""
-        return self.interpret(self.typed(inputs), _constant, lambda eqn, xs: bind(eqn, *xs))
+    def __call__(
+        self, inputs: Sequence[ArrayLike | None], antithetic: ArrayLike | None = None
+    ) -> list[jax.Array]:
+        """An input that is None is all zeros.
+
+        Where `antithetic` is true, each random bit is flipped, which negates a normal draw.
+        """
+
+        def apply(equation: Any, operands: list[jax.Array]) -> list[jax.Array]:
+            results = bind(equation, *operands)
+            if antithetic is not None and equation.primitive.name == "random_bits":
+                return [jnp.where(antithetic, ~results[0], results[0])]
+            return results
+
+        return self.interpret(self.typed(inputs), _constant, apply)
+
+    @property
+    def work(self) -> float:
+        """About how many arithmetic operations a call takes."""
+        return _work(self.eqns)
 
     def typed(self, inputs: Sequence[ArrayLike | None]) -> list[jax.Array | None]:
         """The inputs in the shapes and dtypes that it takes, and None for those never read."""
@@ -117,6 +138,21 @@ class Program:
     ) -> list[T]:
         """Go through the operations with values of the caller's own kind, as `replay` does."""
         return replay(self, inputs, constant=constant, apply=apply)
+
+
+def _work(equations: Sequence[Any]) -> float:
+    total = 0.0
+    for equation in equations:
+        name, params = equation.primitive.name, equation.params
+        size = sum(var.aval.size for var in equation.outvars)
+        if bodies := list(core.jaxprs_in_params(params)):
+            turns = params.get("length", _TYPICAL_TURNS if name == "while" else 1)
+            size = turns * sum(_work(body.eqns) for body in bodies)
+        elif name == "dot_general":
+            summed, shape = params["dimension_numbers"][0][0], equation.invars[0].aval.shape
+            size *= math.prod(shape[axis] for axis in summed)
+        total += 0 if name in REARRANGING else size
+    return total
 
 
 def _constant(value: ArrayLike, dtype: np.dtype) -> jax.Array:

@@ -1,16 +1,18 @@
 """A forecast for each method of a study, and what it says about the method's claim."""
 
 import dataclasses
+import functools
 import math
+import re
 from typing import NamedTuple, cast
 
 import numpy as np
 
 from onepass_jax.core.errors import InputError
 from onepass_jax.core.formatting import power_law
-from onepass_jax.forecasts import Forecast
+from onepass_jax.forecasts import Forecast, batch
 from onepass_jax.forecasts.dynamics import MethodTracer
-from onepass_jax.forecasts.extrapolation import Extrapolation, extrapolate
+from onepass_jax.forecasts.extrapolation import MOST_WORK, Extrapolation, extrapolate
 from onepass_jax.forecasts.network.forecast import forecast_network
 from onepass_jax.problems import Problem
 from onepass_jax.studies.plan import Plan
@@ -23,6 +25,7 @@ _ALWAYS_CHEAP = 2e10
 _WORTH_IT_FOR_A_CLAIM = 8e10
 _TIMES_THE_RUNS = 4
 
+_MEASURE_IT = re.compile(r" [^.]*op\.study\.$")  # the last sentence of a refusal
 _SAME_RATE = 0.03
 # Ratios this near to 1, at the horizon and at a quarter of it, leave room for the runs' noise.
 _LIKELY_TO_PASS, _LIKELY_TO_PASS_EARLY = 0.04, 0.10
@@ -35,19 +38,25 @@ class Prediction(NamedTuple):
 
 def predict(plan: Plan, tracer: MethodTracer, runs: int, wanted: bool | None) -> Prediction:
     """`wanted` is the `forecast` argument of `study`."""
-    if wanted is False or plan.method is None:
+    if wanted is False:
         return Prediction()
     batch_size = plan.batch_size
     of_runs = 2.5 * runs * plan.record_steps[-1] * batch_size * (20 + 8 * tracer.problem.size)
     least = _ALWAYS_CHEAP if plan.rate is None else _WORTH_IT_FOR_A_CLAIM
     allowed = max(least, _TIMES_THE_RUNS * of_runs)
     try:
-        dynamics = tracer.dynamics(plan.method, plan.batch_size, plan.build, plan.settings)
-        if wanted:
-            return Prediction(extrapolate(dynamics, plan.record_steps))
-        if dynamics.typical_work > allowed:
+        if plan.method is None:
+            work = batch.typical_work(tracer.problem)
+            make = functools.partial(
+                batch.batch_forecast, tracer.problem, plan.record_steps, batch_size
+            )
+        else:
+            dynamics = tracer.dynamics(plan.method, batch_size, plan.build, plan.settings)
+            work, most = dynamics.typical_work, MOST_WORK if wanted else allowed
+            make = functools.partial(extrapolate, dynamics, plan.record_steps, most)
+        if work > allowed and not wanted:
             return Prediction(why_not="It would take longer than the runs. Pass forecast=True.")
-        return Prediction(extrapolate(dynamics, plan.record_steps, allowed))
+        return Prediction(make())
     except Exception as error:  # the runs are done, and must not be lost to an extra
         return Prediction(why_not=_why_not(error))
 
@@ -66,7 +75,7 @@ def with_network_forecast(result: MethodResult, plan: Plan, problem: Problem) ->
 def _why_not(error: Exception) -> str:
     if not isinstance(error, InputError):
         return f"Its code could not be analysed: {error!r}"
-    return str(error).removesuffix(" Measure it with op.study.")
+    return _MEASURE_IT.sub("", str(error))
 
 
 def prospect(found: Extrapolation, rate: float, limit: float, slack: float) -> Prospect:

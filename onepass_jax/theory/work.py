@@ -12,9 +12,9 @@ _bar: contextvars.ContextVar[tqdm | None] = contextvars.ContextVar("bar", defaul
 
 
 @contextlib.contextmanager
-def shown(description: str) -> Iterator[None]:
+def shown(description: str, unit: str = " examples") -> Iterator[None]:
     """Show the work that is counted inside this block."""
-    with progress_bar(None, description=description, unit=" examples") as bar:
+    with progress_bar(None, description=description, unit=unit) as bar:
         token = _bar.set(bar)
         try:
             yield

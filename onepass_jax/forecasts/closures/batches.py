@@ -37,7 +37,6 @@ class Batches(NamedTuple):
     shift: np.ndarray
     mix: np.ndarray
     stretch: np.ndarray
-    kurtosis: np.ndarray  # of each entry of the gradient
 
 
 class BatchPicker:
@@ -72,7 +71,6 @@ class BatchPicker:
         if problem.model.curvature is None and self.gradient.facts([0])[0].may_jump:
             _refuse_a_corner(self.gradients_of(pool), optima, sd, rng)
 
-        kurtosis = np.mean(gradients**4, axis=0) / (np.mean(gradients**2, axis=0) ** 2 + 1e-300)
         hessians = np.zeros((len(optima), 0))
         if problem.size <= _MATRIX_FEATURES_UP_TO:
             with float64_on_cpu():
@@ -94,7 +92,7 @@ class BatchPicker:
             np.linalg.eigvals(np.linalg.solve(truth.hessian, np.nan_to_num(slope))).real, "H"
         )
         stretch = np.linalg.solve(mix @ slope, truth.hessian)
-        return Batches(examples, weights, truth.optimum.copy(), shift, mix, stretch, kurtosis)
+        return Batches(examples, weights, truth.optimum.copy(), shift, mix, stretch)
 
     def _pool(self, least: int, which: int, rng: np.random.Generator) -> PyTree:
         problem, rows, size = self._problem, self._problem.source.rows, self._batch_size

@@ -23,8 +23,12 @@ def moves(
     arrays: Sequence[jax.Array],
     growth: Sequence[jax.Array],
     gradients: jax.Array,
+    widths: Sequence[jax.Array] | None = None,
 ) -> Moves:
-    """k + 1 derivatives do, where a full Jacobian would take (k + 1)d."""
+    """k + 1 derivatives do, where a full Jacobian would take (k + 1)d.
+
+    With `widths`, one for each array and then the gradient's, they are central differences.
+    """
     inputs = [*arrays, gradients]
 
     def move(inputs: list[jax.Array]) -> list[jax.Array]:
@@ -34,7 +38,12 @@ def moves(
         def of_one(array: jax.Array) -> list[jax.Array]:
             return move([*inputs[:nudged], array, *inputs[nudged + 1 :]])
 
-        return jax.jvp(of_one, (inputs[nudged],), (direction,))[1]
+        if widths is None:
+            return jax.jvp(of_one, (inputs[nudged],), (direction,))[1]
+        nudges = jnp.stack([direction, -direction]) * widths[nudged]
+        return [
+            (x[0] - x[1]) / (2 * widths[nudged]) for x in jax.vmap(of_one)(inputs[nudged] + nudges)
+        ]
 
     by_state = [along(i, direction) for i, direction in enumerate(growth)]
     return Moves(move(inputs), by_state, along(len(arrays), jnp.ones_like(gradients)))

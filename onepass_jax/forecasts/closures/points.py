@@ -7,12 +7,13 @@ taken to be in proportion to that sum. Each forecast of this kind is made under 
 shapes, and their gap is its uncertainty.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
+from onepass_jax.core.arrays import PyTree, namespace
 from onepass_jax.forecasts import moments
 
 # A sum of squares is at least this share of its mean. Nearer 0, a momentum over its root would
@@ -57,6 +58,7 @@ class Closure(NamedTuple):
 
     which: int  # its place in `SHAPES`, which also picks its sample of points and of examples
     roles: Roles
+    held: Sequence[PyTree] = ()  # the step's held leaves in a few runs, which are the first axis
 
     @property
     def shape(self) -> Shape:
@@ -131,22 +133,23 @@ def _function_of(covariance: np.ndarray, inverse: bool) -> np.ndarray:
 
 def points(of: Cloud, state: Numbers, weights: Numbers) -> tuple[jax.Array, jax.Array]:
     """x at each ξ and then at each −ξ; and how far each moves when the centre moves by 1."""
+    xp = namespace(state)
 
     def times(matrix: Numbers, vectors: Numbers) -> jax.Array:
         return (
-            jnp.sum(matrix * vectors[:, None], axis=2)
+            xp.sum(matrix * vectors[:, None], axis=2)
             if matrix.ndim == 3
-            else jnp.matmul(vectors, matrix.T)
+            else xp.matmul(vectors, matrix.T)
         )
 
     def mean(values: jax.Array) -> jax.Array:
-        return jnp.tensordot(jnp.tile(weights, 2) / 2, values, 1)
+        return xp.tensordot(xp.tile(weights, 2) / 2, values, 1)
 
-    half = times(of.factor, state[..., None] if of.factor.ndim == 3 else state)
-    offsets = jnp.concatenate([half, -half])
-    own = jnp.exp(jnp.where(of.roles.positive, offsets, 0))
+    half = times(of.factor, state[..., None] if of.factor.ndim > state.ndim else state)
+    offsets = xp.concatenate([half, -half])
+    own = xp.exp(xp.where(of.roles.positive, offsets, 0))
     own = _FLOOR + (1 - _FLOOR) * own / mean(own)
     growth = own.reshape(len(own), -1)[:, of.roles.partner].reshape(own.shape)
-    signed = times(of.regression, own - 1) + offsets * jnp.where(of.tied, jnp.sqrt(growth), 1)
-    x = jnp.where(of.roles.positive, of.centre * own, of.centre + signed - mean(signed))
-    return x, jnp.where(of.roles.positive | of.tied, growth, 1)
+    signed = times(of.regression, own - 1) + offsets * xp.where(of.tied, xp.sqrt(growth), 1)
+    x = xp.where(of.roles.positive, of.centre * own, of.centre + signed - mean(signed))
+    return x, xp.where(of.roles.positive | of.tied, growth, 1)

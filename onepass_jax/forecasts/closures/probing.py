@@ -8,9 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from onepass_jax.core.arrays import PyTree
-from onepass_jax.core.errors import InputError
 from onepass_jax.forecasts.trace.counters import Counters
-from onepass_jax.forecasts.trace.step import Clock, TracedStep
+from onepass_jax.forecasts.trace.step import Clock, Findings, StepInputs, TracedStep
 
 STREAMS = 32  # of made-up gradients; a signed entry then stays positive in all once in 2³² times
 _CYCLES = 8  # the first half lets the state fill, and the second shows a running maximum
@@ -37,12 +36,12 @@ class Probe:
         self._batches = real and real.batches
 
         def move(clock: Clock, x: jax.Array, gradient: jax.Array, batch: PyTree) -> jax.Array:
-            return jnp.concatenate(step.move(clock, step.split(x), gradient, batch))
+            given = StepInputs(batch, step.first_held(clock, x[step.point]))
+            return jnp.concatenate(step.move(clock, step.split(x), gradient, given))
 
         self._move = jax.jit(jax.vmap(move, in_axes=(Clock(0, None, None), 0, 0, 0)))
 
-    def positive_entries(self, counters: Counters, first: Clock, origin: np.ndarray) -> np.ndarray:
-        """Which entries of x are never negative, as sums of squares are. Refuses a jump."""
+    def __call__(self, counters: Counters, first: Clock, origin: np.ndarray) -> Findings:
         rng, size = np.random.default_rng(0), len(self._gradient_size)
         # Gradients both far below and far above any threshold that the optimiser may have.
         scales = np.geomspace(1e-2, 1e2, STREAMS // 2).repeat(2)[:, None] * self._gradient_size
@@ -54,7 +53,7 @@ class Probe:
             moves.append(np.asarray(self._move(clock, x, gradients, self._batches)))
             x = x + moves[-1]
             positive &= ~np.any(x < 0, axis=0)
-        _refuse_a_record(np.sum(np.reshape(moves, (_CYCLES, -1, *x.shape)), axis=1))
+        keeps_record = _keeps_record(np.sum(np.reshape(moves, (_CYCLES, -1, *x.shape)), axis=1))
         sizes = [piece.size for piece in self._step.layout.pieces]
         edges = np.cumsum(sizes)[:-1]
         # A copy of positive parameters is no sum of squares.
@@ -70,11 +69,8 @@ class Probe:
             steps = rng.permutation(cycles.astype(int)) * counters.period + phase
             clock = clock._replace(counters=counters.after(steps))
             if self._jumps(clock, x, scales * rng.normal(size=(STREAMS, size)), origin, rng):
-                raise InputError(
-                    "This optimiser's step jumps as the gradient changes, as a sign does. A "
-                    "forecast follows slopes, and sees none in a jump. Measure it with op.study."
-                )
-        return positive
+                return Findings(positive, True, keeps_record)
+        return Findings(positive, False, keeps_record)
 
     def _jumps(
         self,
@@ -106,15 +102,11 @@ class Probe:
         )
 
 
-def _refuse_a_record(moves: np.ndarray) -> None:
+def _keeps_record(moves: np.ndarray) -> bool:
     """From the moves of x in each cycle and stream. A record rises in some, and else stands."""
     in_later_cycles = moves[_CYCLES // 2 :]
     is_mixed = np.any(in_later_cycles > 0, axis=1) & np.any(in_later_cycles == 0, axis=1)
-    if np.any(np.all(moves >= 0, axis=(0, 1)) & np.any(is_mixed, axis=0)):
-        raise InputError(
-            "This optimiser keeps the largest value so far, as AMSGrad does. Rare gradients decide "
-            "that, and a mean and a covariance cannot follow it. Measure it with op.study."
-        )
+    return bool(np.any(np.all(moves >= 0, axis=(0, 1)) & np.any(is_mixed, axis=0)))
 
 
 def jumps(

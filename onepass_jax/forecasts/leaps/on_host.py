@@ -37,10 +37,11 @@ class Leaper:
         effect: Of one cycle, from the moments at a time.
         is_smooth: Whether the schedules allow a leap between two times, in which the clock's
             reals go from one value to another.
-        first: The moments at time 0.
+        first: The moments at the start.
         origin: What the mean is measured from, which sets the size of its rounding errors.
         tolerance: For the relative gap between a leap's end as extrapolated and as solved. The
             leap's own error is ten or more times smaller.
+        time: Of the start.
     """
 
     def __init__(
@@ -50,8 +51,9 @@ class Leaper:
         first: StateMoments,
         origin: np.ndarray,
         tolerance: float,
+        time: int = 0,
     ) -> None:
-        self.time, self.now, self.tolerance = 0, first, tolerance
+        self.time, self.now, self.tolerance = time, first, tolerance
         self._effect, self._is_smooth = effect, is_smooth
         self._origin, self._floor = origin, summation.least_error(first, origin)
         self._points: list[Point] = []

@@ -15,6 +15,7 @@ from onepass_jax.forecasts.recursions.quadrature import GaussianQuadrature
 from onepass_jax.forecasts.recursions.quantile import QuantileRegression
 from onepass_jax.forecasts.recursions.sampled import SampledBatches
 from onepass_jax.forecasts.recursions.spectral import SpectralModes
+from onepass_jax.forecasts.recursions.statistical import StatisticalLinearisation
 from onepass_jax.forecasts.trace.step import TracedStep
 from onepass_jax.problems import Problem
 
@@ -26,6 +27,7 @@ RECURSIONS: tuple[type[Recursion], ...] = (
     AutoregressiveExamples,
     FiniteChainExamples,
     QuantileRegression,
+    StatisticalLinearisation,
     GaussianQuadrature,
     SampledBatches,
 )
@@ -41,12 +43,12 @@ def require_forecastable(problem: Problem) -> None:
 
 def recursion_for(problem: Problem, step: TracedStep, batch_size: int) -> Recursion:
     for kind in RECURSIONS:
-        if kind.applies(problem, step):
+        if (kind.runs_paths or not step.starts_from_paths) and kind.applies(problem, step):
             return kind(problem, step, batch_size)
     is_chain = problem.source.sequence is not None
-    if not step.affine:
+    if step.warm_start or not step.affine:
         where = "On dependent examples" if is_chain else "At a corner of the loss"
-        _refuse(f"{where}, only a linear optimiser has a forecast, and this one is not.")
+        _refuse(f"{where}, only a linear optimiser with no warm start has a forecast.")
     if is_chain:
         _refuse(
             "The examples follow a Markov chain, and a forecast knows only the built-in chains."

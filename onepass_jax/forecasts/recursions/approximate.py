@@ -7,6 +7,7 @@ import numpy as np
 from onepass_jax.forecasts.closures import points, probing
 from onepass_jax.forecasts.recursions.interface import Recursion, Start
 from onepass_jax.forecasts.trace.counters import Counters
+from onepass_jax.forecasts.trace.step import Findings
 
 
 class ApproximateRecursion(Recursion):
@@ -14,12 +15,19 @@ class ApproximateRecursion(Recursion):
 
     exact = False
 
-    def closures(self, start: Start, counters: Counters) -> list[Start]:
-        step, positive = self.traced, np.zeros(start.origin.size, bool)
-        if not step.affine:
-            positive = self._probe.positive_entries(counters, start.clock, start.origin.ravel())
-        roles = points.roles(positive.reshape(start.origin.shape), step.sizes, step.point)
-        return [start._replace(closure=points.Closure(i, roles)) for i in range(len(points.SHAPES))]
+    def try_out(self, start: Start, counters: Counters) -> Findings | None:
+        if self.traced.affine or self.traced.findings is not None:
+            return self.traced.findings
+        return self._probe(counters, start.clock, start.origin.ravel())
+
+    def closures(self, start: Start, findings: Findings | None) -> list[Start]:
+        step, origin = self.traced, start.origin
+        positive = findings.positive if findings else np.zeros(origin.size, bool)
+        roles = points.roles(positive.reshape(origin.shape), step.sizes, step.point)
+        first = step.first_held(start.clock, origin.ravel()[step.point]) if step.keys else []
+        held = [leaf[None] for leaf in first]
+        closures = (points.Closure(i, roles, held) for i in range(len(points.SHAPES)))
+        return [start._replace(closure=closure) for closure in closures]
 
     def example_batches(self) -> probing.ExampleBatches | None:
         """Batches of the problem's own to try the step on, beside made-up gradients."""

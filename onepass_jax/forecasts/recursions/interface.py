@@ -1,6 +1,7 @@
 """The one interface of a recursion, with the parts that all of them share."""
 
 import abc
+import functools
 from collections.abc import Callable
 from typing import ClassVar, NamedTuple
 
@@ -11,12 +12,12 @@ import numpy as np
 from onepass_jax.core.arrays import namespace
 from onepass_jax.core.memory import require_memory
 from onepass_jax.forecasts import moments
+from onepass_jax.forecasts.closures.paths import Paths
 from onepass_jax.forecasts.closures.points import Closure
-from onepass_jax.forecasts.closures.rare_gradients import RareGradientDrift
-from onepass_jax.forecasts.moments import Linearisation, StateMoments
+from onepass_jax.forecasts.moments import Errors, Linearisation, StateMoments
 from onepass_jax.forecasts.trace.compiling import Compiled
 from onepass_jax.forecasts.trace.counters import Counters, CycleFinder
-from onepass_jax.forecasts.trace.step import Clock, Settings, TracedStep
+from onepass_jax.forecasts.trace.step import Clock, Findings, Settings, TracedStep
 from onepass_jax.forecasts.trace.survey import Survey
 from onepass_jax.problems import Problem
 from onepass_jax.problems.parameters import flatten
@@ -35,18 +36,7 @@ class Start(NamedTuple):
     moments: StateMoments
     clock: Clock
     closure: Closure | None = None  # what an approximate recursion assumes
-
-
-class Errors(NamedTuple):
-    """Of the estimate, at one step or at each of several."""
-
-    squared_bias: np.ndarray
-    variance: np.ndarray
-    excess_risk: np.ndarray
-
-    @property
-    def squared_error(self) -> np.ndarray:
-        return self.squared_bias + self.variance
+    step: int = 0  # later than 0, the moments are those of some paths
 
 
 class Recursion(abc.ABC):
@@ -67,11 +57,13 @@ class Recursion(abc.ABC):
 
     Attributes:
         exact: Whether it approximates nothing.
+        runs_paths: Whether it has `paths`.
         work: About how many multiplications a step takes, together with its leap.
         resolution: A squared bias below this may be only the error of a sample of examples.
     """
 
     exact: ClassVar[bool]
+    runs_paths: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -148,13 +140,20 @@ class Recursion(abc.ABC):
         least = max(self.problem.efficient_limit, 1e-300)
         return namespace(start.origin).maximum(self.point_error(start.moments), least)
 
-    def closures(self, start: Start, counters: Counters) -> list[Start]:
+    def try_out(self, start: Start, counters: Counters) -> Findings | None:
+        """What the step does on made-up gradients, where the recursion needs to know."""
+        return None
+
+    def closures(self, start: Start, findings: Findings | None) -> list[Start]:
         """The start under each assumption. The gap between their forecasts is the uncertainty."""
         return [start]
 
-    def rare_gradient_drift(self, start: Start, counters: Counters) -> RareGradientDrift | None:
-        """An error that no closure sees, where gradients may have heavy tails."""
-        return None
+    @functools.cached_property
+    def paths(self) -> Paths | None:
+        """Short runs of the optimiser, if they check this recursion and may start it."""
+        if not self.runs_paths:
+            return None
+        return Paths(self.problem, self.traced, self.batch_size, self.hessian)
 
     def extra_covariance(self, error: np.ndarray) -> np.ndarray:
         """The first covariance of the extra numbers, where x starts this far from the origin."""

@@ -45,11 +45,13 @@ class _Rule(NamedTuple):
 class GaussianQuadrature(ApproximateRecursion):
     """The means over x are taken on a few points for each coordinate."""
 
+    runs_paths = True
+
     @classmethod
     def applies(cls, problem: Problem, step: TracedStep) -> bool:
         model = problem.model
         is_known = isinstance(model, GaussianLeastSquares) and model.homoscedastic
-        return step.coordinatewise and is_known and model.diagonals is not None
+        return step.coordinatewise and not step.jumps and is_known and model.diagonals is not None
 
     def __init__(self, problem: Problem, step: TracedStep, batch_size: int) -> None:
         assert problem.model.diagonals is not None

@@ -1,6 +1,7 @@
-"""Any continuous optimiser on any smooth loss: a mean over fixed batches, each at two points."""
+"""Any optimiser on any smooth loss: a mean over fixed batches, each at two points."""
 
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -10,20 +11,20 @@ import numpy as np
 from onepass_jax.core.arrays import PyTree
 from onepass_jax.core.compiling import jitted_once
 from onepass_jax.core.errors import InputError
-from onepass_jax.forecasts.closures import coordinatewise, points, probing
+from onepass_jax.forecasts.closures import coordinatewise, differences, points, probing
 from onepass_jax.forecasts.closures.batches import Batches, BatchPicker, each_example, mean_gradient
-from onepass_jax.forecasts.closures.rare_gradients import RareGradientDrift
 from onepass_jax.forecasts.moments import Linearisation, StateMoments
 from onepass_jax.forecasts.recursions.approximate import ApproximateRecursion
 from onepass_jax.forecasts.recursions.interface import Start, Step
-from onepass_jax.forecasts.trace.counters import Counters
-from onepass_jax.forecasts.trace.step import Clock, TracedStep
+from onepass_jax.forecasts.trace.step import Clock, StepInputs, TracedStep
 from onepass_jax.problems import Problem
 from onepass_jax.programs.program import Program
 from onepass_jax.theory.derivatives import count_rows
 from onepass_jax.theory.precision import float64_on_cpu
 
 _BATCHES = 2048  # with their weights calibrated, means over so many are within a few per cent
+_BATCHES_WITH_CURVATURE = 512  # such a step is nearly linear, and a batch's H and G are made exact
+_TIMES_FOR_A_JUMP = 4  # as many batches, since only those near the jump tell its slope
 _RESOLUTION = 1e-4  # times tr V: several times the error of the optimum of a pool of batches
 _MOST_NUMBERS = 2**27  # in the derivatives of a step on all the batches: 1 GiB
 
@@ -33,10 +34,13 @@ class _Nodes(NamedTuple):
 
     batches: Batches
     state: np.ndarray  # ξ for each batch
+    numbers: np.ndarray  # from which each batch gets random keys of its own
 
 
 class SampledBatches(ApproximateRecursion):
     """The last resort: it needs nothing of the problem but its examples, w*, H and G."""
+
+    runs_paths = True
 
     @classmethod
     def applies(cls, problem: Problem, step: TracedStep) -> bool:
@@ -53,6 +57,8 @@ class SampledBatches(ApproximateRecursion):
         self._count = 2 * max(
             _BATCHES // max(2, batch_size // 8), 12 * problem.size, 2 * state, 128
         )
+        if step.curvature:
+            self._count = max(_BATCHES_WITH_CURVATURE, 24 * problem.size, 4 * state)
         rows = problem.source.rows
         if rows is not None and batch_size == 1 and not (step.coordinatewise or step.reads_batch):
             # A norm ties rare columns to all the others, which takes more rows to get right.
@@ -66,6 +72,9 @@ class SampledBatches(ApproximateRecursion):
                 "too large. Many parameters need a diagonal H and a coordinate-wise optimiser, "
                 "and large batches a linear optimiser or Gaussian inputs."
             )
+        if step.jumps:
+            times = min(_TIMES_FOR_A_JUMP, _MOST_NUMBERS // numbers)
+            self._count, numbers = times * self._count, times * numbers
         work = 50.0 * numbers + 8.0 * self._count * state**2
         super().__init__(problem, step, batch_size, work=work)
         self.resolution = 0.0 if step.affine else _RESOLUTION * problem.efficient_limit
@@ -78,24 +87,25 @@ class SampledBatches(ApproximateRecursion):
 
     def step_at(self, start: Start, clock: Clock) -> Step:
         closure = self.closure_of(start)
-        nodes = self._sample(closure.which)
+        nodes, truth = self._sample(closure.which), self.problem.model.truth
+        jumps, has_loop = self.traced.jumps, self.traced.has_loop
 
         def step(now: StateMoments) -> Linearisation:
-            cloud = points.cloud(start.origin + now.mean, now.covariance, closure)
-            return Linearisation(*map(np.asarray, self._compiled(clock, cloud, nodes)))
+            mean, widths = now.mean, None
+            if jumps or has_loop:
+                point, h = self.traced.point, truth.hessian
+                risk = np.sum(h * (now.covariance + np.outer(mean, mean))[point, point])
+                noise = np.diag(truth.gradient_covariance + h * abs(risk)) / self.batch_size
+                widths = differences.widths(
+                    start.origin, now, closure, point, noise, np.diag(h), jumps
+                )
+                mean = differences.resolved(mean, widths, closure) if jumps else mean
+            cloud = points.cloud(start.origin + mean, now.covariance, closure)
+            found = self._compiled(clock, cloud, nodes, closure.held, widths)
+            move, slope, left = map(np.asarray, found)
+            return Linearisation(move + slope @ (now.mean - mean), slope, left)
 
         return step
-
-    def rare_gradient_drift(self, start: Start, counters: Counters) -> RareGradientDrift | None:
-        closure, squares = self.closure_of(start), []
-        if closure.which or not closure.roles.positive.any():  # it is counted once
-            return None
-        for count in range(counters.period):
-            clock = start.clock._replace(counters=counters.after(count))
-            move, _, noise = self.step_at(start, clock)(start.moments)
-            squares.append((move**2 + np.diag(noise))[self.traced.point])
-        kurtosis = np.asarray(self._sample(0).batches.kurtosis)
-        return RareGradientDrift(kurtosis, np.max(squares, axis=0), self.traced.point)
 
     def example_batches(self) -> probing.ExampleBatches:
         apart = self._count // probing.STREAMS
@@ -108,13 +118,21 @@ class SampledBatches(ApproximateRecursion):
 
     def _sample(self, which: int) -> _Nodes:
         if which not in self._samples:
-            batches, rng = self._picker.pick(self._count, which), np.random.default_rng(which)
+            count, jumps = self._count, self.traced.jumps
+            batches, rng = self._picker.pick(count, which), np.random.default_rng(which)
+            if jumps:  # a correction would give a sign to an entry of the gradient that is 0
+                same = np.eye(self.problem.size)
+                batches = batches._replace(shift=0 * batches.shift, mix=same, stretch=same)
             # A batch and its mirror image share their points, so that they cancel exactly.
             copies = 2 if self.problem.model.gaussian else 1
-            weights = copies * batches.weights[: self._count // copies]
-            state = points.standardised(points.SHAPES[which], weights, sum(self.traced.sizes), rng)
+            weights = copies * batches.weights[: count // copies]
+            # Points near ±1 would leave none at a jump, so there the paths alone check the shape.
+            shape = points.SHAPES[0 if jumps else which]
+            state = points.standardised(shape, weights, sum(self.traced.sizes), rng)
+            numbers = np.tile(np.arange(len(state)), copies)
             with float64_on_cpu():
-                self._samples[which] = jax.device_put(_Nodes(batches, np.tile(state, (copies, 1))))
+                nodes = _Nodes(batches, np.tile(state, (copies, 1)), numbers)
+                self._samples[which] = jax.device_put(nodes)
         return self._samples[which]
 
     def _gradients(self, x: jax.Array, batches: Batches) -> tuple[jax.Array, jax.Array]:
@@ -125,35 +143,65 @@ class SampledBatches(ApproximateRecursion):
         raw = jnp.concatenate([of_each(half, batches.examples) for half in w])
         return (raw - batches.shift) @ batches.mix.T, w
 
-    def _in_full(self, clock: Clock, cloud: points.Cloud, sample: _Nodes) -> tuple[jax.Array, ...]:
-        step, batches = self.traced, sample.batches
+    def _in_full(
+        self,
+        clock: Clock,
+        cloud: points.Cloud,
+        sample: _Nodes,
+        held: Sequence[PyTree],
+        widths: jax.Array | None,
+    ) -> tuple[jax.Array, ...]:
+        """Every batch meets each of the `held` states, so that no chance ties the two."""
+        step, batches, states = self.traced, sample.batches, len(held[0]) if held else 1
         x, growth = points.points(cloud, sample.state, batches.weights)
-        weights = jnp.tile(batches.weights, 2) / 2
-        twice = jax.tree.map(lambda leaf: jnp.concatenate([leaf, leaf]), batches.examples)
+        weights = jnp.tile(batches.weights, 2 * states) / (2 * states)
+        twice = jax.tree.map(lambda x: jnp.concatenate([x, x]), (batches.examples, sample.numbers))
+        antithetic = jnp.arange(len(x)) >= len(x) // 2
 
-        def move(one: jax.Array, gradient: jax.Array, batch: PyTree) -> jax.Array:
-            return jnp.concatenate(step.move(clock, step.split(one), gradient, batch))
+        def move(held: PyTree, one: jax.Array, gradient: jax.Array, *drawn: PyTree) -> jax.Array:
+            batch, number, is_antithetic = drawn
+            given = StepInputs(batch, step.with_own_keys(held, number), is_antithetic)
+            return jnp.concatenate(step.move(clock, step.split(one), gradient, given))
 
         def mean_move(nudge: jax.Array) -> tuple[jax.Array, jax.Array]:
             at = x + growth * nudge
-            each = jax.vmap(move)(at, self._gradients(at, batches)[0], twice)
+            arguments = at, self._gradients(at, batches)[0], *twice, antithetic
+
+            def at_each_point(state: PyTree) -> jax.Array:
+                return jax.vmap(functools.partial(move, state))(*arguments)
+
+            each = jax.vmap(at_each_point, axis_size=states)(held).reshape(len(weights), -1)
             return weights @ each, each
 
-        slope, each = jax.jacfwd(mean_move, has_aux=True)(jnp.zeros_like(cloud.centre))
-        return _linearised(each, slope, x - cloud.centre, weights)
+        if widths is None:
+            slope, each = jax.jacfwd(mean_move, has_aux=True)(jnp.zeros_like(cloud.centre))
+        else:
+            slope, each = differences.central(mean_move, widths)
+        return _linearised(each, slope, jnp.tile(x - cloud.centre, (states, 1)), weights)
 
     def _by_coordinate(
-        self, clock: Clock, cloud: points.Cloud, sample: _Nodes
+        self,
+        clock: Clock,
+        cloud: points.Cloud,
+        sample: _Nodes,
+        held: Sequence[PyTree],
+        widths: jax.Array | None,
     ) -> tuple[jax.Array, ...]:
         """For a linear model, whose examples have the Hessians vv' + diag(l2)."""
         assert self._factor is not None
         step, size, batches = self.traced, self.problem.size, sample.batches
         x, growth = points.points(cloud, sample.state, batches.weights)
         weights, (gradients, w) = jnp.tile(batches.weights, 2) / 2, self._gradients(x, batches)
-        found = coordinatewise.moves(step, clock, step.split(x), step.split(growth), gradients)
-
         of_each = jax.vmap(functools.partial(each_example, self._factor))
         v = jnp.concatenate([of_each(half, batches.examples) for half in w])
+        by_array = None if widths is None else step.split(widths)
+        if by_array is not None:
+            # An entry of the gradient is a residual times an input, so its width is that input's.
+            h = np.diag(self.problem.model.truth.hessian)
+            by_array.append(by_array[0] * jnp.sqrt(h * (jnp.mean(v**2, axis=1) + 1e-3 * h)))
+        arrays, growths = step.split(x), step.split(growth)
+        found = coordinatewise.moves(step, clock, arrays, growths, gradients, by_array)
+
         mixed, l2, rows = v @ batches.mix.T, self._l2, []
         for i, by_gradient in enumerate(found.by_gradient):
             weighted = (weights[:, None] * by_gradient)[:, None] * mixed

@@ -1,6 +1,7 @@
 """Traces an optimiser, and finds from its code which parts of its state the examples affect."""
 
 import functools
+import inspect
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple, NoReturn
 
@@ -19,9 +20,14 @@ from onepass_jax.problems.parameters import shapes_of
 from onepass_jax.programs.facts import RANDOM_NUMBERS
 from onepass_jax.programs.program import Program
 from onepass_jax.transforms import read_out
+from onepass_jax.transforms.curvature import InverseRoot, MeanCurvature
 from onepass_jax.transforms.keywords import with_keywords
 from onepass_jax.transforms.running_mean import RunningMean
+from onepass_jax.transforms.sketches import LowRankMean
 from onepass_jax.transforms.states import find_states
+
+# Optax's line searches refuse a keyword that is not their own unless `value_fn` names it.
+_SIGNATURE = inspect.signature(lambda w, obj_fn, grad_fn, example, batch_size, curvature, l2: None)
 
 
 class OptimiserCode(NamedTuple):
@@ -53,7 +59,7 @@ class OptimiserCode(NamedTuple):
 
         start, batch = Program.of(first, params, settings), _batch_shapes(problem, batch_size)
         step = functools.partial(_update, problem, build)
-        inputs = start.shapes, params, batch, batch, settings
+        inputs = start.shapes, params, batch, settings
         update = Program.of(step, *inputs, what="The optimiser")
         return cls(start, update, Program.of(read, start.shapes, settings))
 
@@ -62,18 +68,17 @@ class OptimiserCode(NamedTuple):
         return tracing.digest([program.digest for program in self])
 
 
-def analyse(code: OptimiserCode, problem: Problem) -> TracedStep:
-    """Sort the state into x and the clock, and refuse what moments cannot follow."""
+def analyse(code: OptimiserCode, problem: Problem, warm_start: int = 0) -> TracedStep:
+    """Sort the state into x, the clock and what is held, and refuse what moments cannot follow."""
     carry = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), code.first.shapes)
     leaves, per_batch = (
         jax.tree.leaves(carry),
         len(jax.tree.leaves(problem.source.example_shapes())),
     )
     point = _places(carry, read_out.gradient_point(carry[0]))
-    # The inputs are the leaves, the gradient's, the batch's (twice), and the settings.
+    # The inputs are the leaves, the gradient's, the batch's, and the settings.
     state, gradient = set(range(len(leaves))), range(len(leaves), len(leaves) + len(point))
     for_keywords = set(range(gradient.stop, gradient.stop + per_batch))
-    for_curvature = {i + per_batch for i in for_keywords}
     if len(code.update.outvars) != len(leaves):
         _refuse("This optimiser's state changes its structure in a step, so it cannot be followed.")
 
@@ -83,18 +88,24 @@ def analyse(code: OptimiserCode, problem: Problem) -> TracedStep:
     read_by = [facts.sources & state for facts in code.read.facts()]
     live = _reachable({*point}.union(*read_by), lambda i: sources[i] & state, without=unused)
     reached = set().union(*(sources[i] for i in live))
-    if reached & for_curvature:
-        _refuse_a_second_evaluation()
-    if RANDOM_NUMBERS in reached:
-        _refuse_random_numbers()
+    keys = {i for i in live if _is_key(leaves[i])} if RANDOM_NUMBERS in reached else set()
+    if RANDOM_NUMBERS in reached and not keys:
+        _refuse(
+            "This optimiser draws random numbers from no key in its state, so every run gets the "
+            "same ones, and a forecast cannot leap over them."
+        )
+    estimates = find_states(carry, (MeanCurvature, InverseRoot, LowRankMean))
+    curvature = live & set(_places(carry, [each._replace(weight=None) for each in estimates]))
 
     def affected_by(inputs: Iterable[int]) -> set[int]:
         return _reachable(inputs, lambda i: {j for j in live if i in sources[j]}, without=unused)
 
-    drawn = affected_by({*gradient, *for_keywords, *point})
+    drawn = affected_by({*gradient, *for_keywords, *point, *keys, *curvature})
     for i, facts in enumerate(code.first.facts(range(len(point)))):
         if facts.degree and i in live:  # a copy of the first parameters, which is never updated
             drawn |= affected_by([i])
+    drawn_or_held, live = drawn, live - keys - curvature
+    drawn = drawn - keys - curvature
     is_real = {i for i in live if jnp.issubdtype(leaves[i].dtype, jnp.floating)}
     if live & drawn - is_real:
         _refuse(
@@ -103,13 +114,8 @@ def analyse(code: OptimiserCode, problem: Problem) -> TracedStep:
         )
     random = sorted(live & drawn)
     of_random = code.update.only(random)
-    if any(equation.primitive.name == "while" for equation in of_random.eqns):
-        _refuse(
-            "This optimiser's step holds a loop, to solve with its curvature or to search, "
-            "which a forecast cannot follow."
-        )
-    of_step, of_estimate = of_random.facts(drawn), code.read.facts(random)
-    if any(each.degree > 1 for each in of_estimate):
+    of_step, of_estimate = of_random.facts(drawn_or_held), code.read.facts(random)
+    if any(each.degree > 1 or each.sources & (keys | curvature) for each in of_estimate):
         _refuse(
             "A forecast needs an estimate that is linear in the parameters and the state, as "
             "an average is, and this one is not."
@@ -123,7 +129,9 @@ def analyse(code: OptimiserCode, problem: Problem) -> TracedStep:
 
     layout = Layout.leaf_by_leaf(random, leaves)
     estimate_mixes = any(each.mixes for each in of_estimate)
-    if not (reads_batch or estimate_mixes or any(each.mixes for each in of_step)):
+    if not (
+        reads_batch or keys or curvature or estimate_mixes or any(each.mixes for each in of_step)
+    ):
         reads = zip(point, gradient, read_by, strict=True)
         groups = {own: affected_by({own, g, *read & drawn}) & live for own, g, read in reads}
         if _are_apart(groups, random, leaves):
@@ -139,7 +147,15 @@ def analyse(code: OptimiserCode, problem: Problem) -> TracedStep:
         affine=all(each.degree < 2 for each in of_step) and not reads_batch,
         reads_batch=reads_batch,
         replaced=None if estimate_mixes else _beside_the_point(layout, point, estimated_from),
+        keys=tuple(sorted(keys)),
+        curvature=tuple(sorted(curvature)),
+        warm_start=warm_start,
     )
+
+
+def _is_key(leaf: jax.ShapeDtypeStruct) -> bool:
+    is_old_style = leaf.dtype == jnp.uint32 and leaf.shape[-1:] == (2,)
+    return is_old_style or jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 def _are_apart(
@@ -167,22 +183,27 @@ def _update(
     carry: PyTree,
     gradient: PyTree,
     batch: PyTree,
-    again: PyTree,
     settings: Settings,
 ) -> PyTree:
-    """One step. The batch comes twice, to tell reading it from seeking its curvature."""
+    """One step, with every keyword that optax or this library gives a meaning."""
     params, state = carry
+    point = read_out.gradient_point(params)
 
-    def mean_loss(examples: PyTree, w: PyTree, **_: object) -> jax.Array:
-        return jnp.mean(jax.vmap(problem.loss, in_axes=(None, 0))(w, examples))
+    def each(function: Callable[[PyTree, PyTree], PyTree], w: PyTree) -> PyTree:
+        return jax.vmap(function, in_axes=(None, 0))(w, batch)
 
-    value = mean_loss(batch, read_out.gradient_point(params))
-    keywords = {"grad": gradient, "value": value, "example": batch}
+    def value_fn(w: PyTree, **_: object) -> jax.Array:
+        return jnp.mean(each(problem.loss, w))
+
+    value_fn.__signature__ = _SIGNATURE  # type: ignore[attr-defined]
+    keywords = {"grad": gradient, "value": value_fn(point), "example": batch}
+    keywords |= {"value_fn": value_fn, "obj_fn": value_fn}
+    keywords |= {"grad_fn": lambda w, _: jax.grad(value_fn)(w)}
     keywords |= {"batch_size": len(jax.tree.leaves(batch)[0])}
-    keywords |= {"value_fn": functools.partial(mean_loss, again)}
-    keywords |= dict.fromkeys(("grad_fn", "obj_fn"), _refuse_a_second_evaluation)
+    if (curvature := problem.model.curvature) is not None:
+        keywords |= {"curvature": each(curvature.factor, point), "l2": curvature.l2}
     if find_states(state, optax.contrib.DifferentiallyPrivateAggregateState):
-        _refuse_random_numbers()
+        gradient = each(jax.grad(problem.loss), point)  # it clips them, then takes their mean
     tx = with_keywords(build(**settings).transform)
     updates, state = tx.update(gradient, state, params, **keywords)
     return optax.apply_updates(params, updates), state
@@ -191,20 +212,6 @@ def _update(
 def _batch_shapes(problem: Problem, batch_size: int) -> PyTree:
     example = problem.source.example_shapes()
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct((batch_size, *x.shape), x.dtype), example)
-
-
-def _refuse_a_second_evaluation(*_: object, **__: object) -> NoReturn:
-    _refuse(
-        "This optimiser evaluates the loss itself, to build up curvature or to search. Its "
-        "first steps are then too far from linear to forecast."
-    )
-
-
-def _refuse_random_numbers() -> NoReturn:
-    _refuse(
-        "This optimiser draws random numbers of its own, and a forecast knows only the "
-        "randomness of the examples."
-    )
 
 
 def _refuse(cause: str) -> NoReturn:

@@ -1,6 +1,7 @@
 """One step of a transform as a pure function, with its state sorted by what it depends on."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -24,26 +25,50 @@ class Clock(NamedTuple):
     settings: PyTree  # the hyperparameters that are arguments, and not constants of the code
 
 
+class StepInputs(NamedTuple):
+    """What a step may read beside x, the clock and the gradient."""
+
+    batch: PyTree = None
+    held: Sequence[PyTree] = ()  # the leaves of `TracedStep.held`
+    antithetic: PyTree = None  # whether to negate the optimiser's own random numbers
+
+
+_NOTHING_ELSE = StepInputs()
+
+
+class Findings(NamedTuple):
+    """What trying a step out shows, and its code does not."""
+
+    positive: np.ndarray  # which entries of x are never negative, as sums of squares are
+    jumps: bool = False  # as a sign does
+    keeps_record: bool = False  # x has a running maximum, as AMSGrad's does
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class TracedStep:
     """x' = U(x, gradient, clock), where x is the parameters and the state that examples affect.
 
     State that the estimate never depends on, such as that of a confidence interval, is left out.
-    Call the methods in float64 mode. `analysis.trace_step` makes one.
+    Call the methods in float64 mode. `analysis.analyse` makes one.
 
     Attributes:
         first: From the parameters' leaves and the settings to the leaves of (parameters, state).
-        update: From those leaves, the gradient's, a batch's twice and the settings, to the next.
+        update: From those leaves, the gradient's, a batch's and the settings, to the next.
         read: From those leaves and the settings to the leaves of the estimate.
         layout: Where the leaves that examples affect are in x.
         counters: The places of the leaves that make up the clock's counters.
         reals: The same for its reals.
         point: Where in x the parameters are at which the gradient is taken.
         affine: Whether U is affine in x and the gradient.
-        reads_batch: Whether it uses the keywords `example` or `value`.
+        reads_batch: Whether it reads the examples or evaluates the loss, through a keyword.
         replaced: The array of x that holds the estimate, in place of what the optimiser keeps. A
             schedule-free estimate is a small difference of two noisy arrays, and its variance
             would otherwise be lost in their rounding.
+        keys: The places of the optimiser's random keys.
+        curvature: The places of its estimates of curvature. They soon stay near their limit, so a
+            recursion holds them at values that some paths have reached.
+        warm_start: How many steps' examples go to a first fit, before the optimiser begins.
+        findings: They are kept here once they show a jump, which takes another recursion.
     """
 
     first: Program
@@ -56,6 +81,29 @@ class TracedStep:
     affine: bool
     reads_batch: bool
     replaced: int | None
+    keys: tuple[int, ...]
+    curvature: tuple[int, ...]
+    warm_start: int
+    findings: Findings | None = None
+
+    @property
+    def jumps(self) -> bool:
+        return self.findings is not None and self.findings.jumps
+
+    @property
+    def held(self) -> tuple[int, ...]:
+        """The places of the leaves that differ between runs, but have no mean and covariance."""
+        return self.keys + self.curvature
+
+    @property
+    def starts_from_paths(self) -> bool:
+        """Whether no recursion can take the first steps."""
+        return bool(self.curvature or self.warm_start)
+
+    @functools.cached_property
+    def has_loop(self) -> bool:
+        """Whether U searches or solves in a loop of no fixed length."""
+        return any(each.primitive.name == "while" for each in self.update.only(self.random).eqns)
 
     @property
     def sizes(self) -> list[int]:
@@ -100,14 +148,44 @@ class TracedStep:
         leaves = self.first.only(self.random)(inputs)
         return jnp.concatenate(self._arrays_of(clock, leaves))
 
+    def first_held(self, clock: Clock, params: jax.Array) -> list[jax.Array]:
+        """The held leaves of a run that begins at these flat parameters."""
+        inputs = [*self._as_leaves(params), *jax.tree.leaves(clock.settings)]
+        return self.first.only(self.held)(inputs)
+
+    def with_own_keys(self, held: Sequence[jax.Array], number: jax.Array) -> list[jax.Array]:
+        """The held leaves, with `number` folded into each key."""
+
+        def fold(key: jax.Array) -> jax.Array:
+            is_one = key.ndim == (key.dtype == np.uint32)  # an old-style key is a pair of numbers
+            return jax.random.fold_in(key, number) if is_one else jax.vmap(fold)(key)
+
+        return [*map(fold, held[: len(self.keys)]), *held[len(self.keys) :]]
+
     def move(
-        self, clock: Clock, arrays: Sequence[jax.Array], gradient: jax.Array, batch: PyTree = None
+        self,
+        clock: Clock,
+        arrays: Sequence[jax.Array],
+        gradient: jax.Array,
+        given: StepInputs = _NOTHING_ELSE,
     ) -> list[jax.Array]:
         """U(x) − x, as flat arrays."""
-        inputs = self.inputs(clock, self._as_held(clock, arrays), gradient, batch)
-        later = clock if self.replaced is None else self.tick(clock)
-        new = self._arrays_of(later, self.update.only(self.random)(inputs))
+        new, _ = self.advance(clock, arrays, gradient, given, held=())
         return [after - before for after, before in zip(new, arrays, strict=True)]
+
+    def advance(
+        self,
+        clock: Clock,
+        arrays: Sequence[jax.Array],
+        gradient: jax.Array,
+        given: StepInputs,
+        held: Sequence[int],
+    ) -> tuple[list[jax.Array], list[jax.Array]]:
+        """U(x) as flat arrays, and the next value of the leaves at the places `held`."""
+        inputs = self.inputs(clock, self._as_stored(clock, arrays), gradient, given)
+        leaves = self.update.only([*self.random, *held])(inputs, given.antithetic)
+        later, count = clock if self.replaced is None else self.tick(clock), len(self.random)
+        return self._arrays_of(later, leaves[:count]), leaves[count:]
 
     def tick(self, clock: Clock) -> Clock:
         """The clock after a step."""
@@ -123,7 +201,7 @@ class TracedStep:
         clock: Clock,
         arrays: Sequence[jax.Array] = (),
         gradient: jax.Array | None = None,
-        batch: PyTree = None,
+        given: StepInputs = _NOTHING_ELSE,
     ) -> list[jax.Array | None]:
         """The inputs of `update`, with None for those that are not given."""
         inputs: list[jax.Array | None] = [None] * len(self.update.invars)
@@ -133,9 +211,11 @@ class TracedStep:
                 inputs[i] = vector[first:last]
         for i, leaf in (self.layout.leaves_of(arrays) if len(arrays) else {}).items():
             inputs[i] = leaf
-        given = [] if gradient is None else self._as_leaves(gradient) + jax.tree.leaves(batch)
+        for i, leaf in zip(self.held, given.held, strict=False):
+            inputs[i] = leaf
+        drawn = [] if gradient is None else self._as_leaves(gradient) + jax.tree.leaves(given.batch)
         count, settings = len(self.first.outvars), jax.tree.leaves(clock.settings)
-        inputs[count : count + len(given)] = given
+        inputs[count : count + len(drawn)] = drawn
         return inputs[: len(inputs) - len(settings)] + settings
 
     def _as_leaves(self, flat: jax.Array) -> list[jax.Array]:
@@ -146,21 +226,21 @@ class TracedStep:
         return Clock(joined(leaves[:count], np.int64), joined(leaves[count:], np.float64), settings)
 
     def _arrays_of(self, clock: Clock, leaves: Sequence[jax.Array]) -> list[jax.Array]:
-        """The arrays of x, from the leaves as the optimiser holds them."""
+        """The arrays of x, from the leaves as the optimiser stores them."""
         arrays = self.layout.arrays_of(dict(zip(self.random, leaves, strict=True)))
         if self.replaced is not None:
             arrays[self.replaced] = self._read_out(clock, arrays)
         return arrays
 
-    def _as_held(self, clock: Clock, arrays: Sequence[jax.Array]) -> list[jax.Array]:
-        """The arrays as the optimiser holds them."""
-        held, at = list(arrays), self.replaced
+    def _as_stored(self, clock: Clock, arrays: Sequence[jax.Array]) -> list[jax.Array]:
+        """The arrays as the optimiser stores them."""
+        stored, at = list(arrays), self.replaced
         if at is not None:
             zeros = [jnp.zeros_like(array) for array in arrays]
             unit = self._read_out(clock, [*zeros[:at], zeros[at] + 1, *zeros[at + 1 :]])
-            rest = self._read_out(clock, [*held[:at], zeros[at], *held[at + 1 :]])
-            held[at] = (arrays[at] - rest) / (unit - self._read_out(clock, zeros))
-        return held
+            rest = self._read_out(clock, [*stored[:at], zeros[at], *stored[at + 1 :]])
+            stored[at] = (arrays[at] - rest) / (unit - self._read_out(clock, zeros))
+        return stored
 
     def _read_out(self, clock: Clock, arrays: Sequence[jax.Array]) -> jax.Array:
         leaves = self.inputs(clock, arrays)[: len(self.first.outvars)]

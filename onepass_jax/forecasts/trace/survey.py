@@ -34,7 +34,7 @@ class Survey:
     def __init__(self, step: TracedStep) -> None:
         self._step, self._varying = step, step.counters + step.reals
         after_the_state = range(len(step.first.outvars), len(step.update.invars))
-        drawn = {*step.random, *after_the_state} - step.settings_of(step.update)
+        drawn = {*step.random, *step.held, *after_the_state} - step.settings_of(step.update)
         outputs = step.update.only([*step.random, *step.reals])
         self._schedules = outputs.coefficients(self._varying, drawn)
         self.has_schedules = bool(self._schedules.outvars)

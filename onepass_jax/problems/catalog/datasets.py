@@ -107,7 +107,7 @@ def from_data(
             )
         rows, start = _own_rows(data, init)
         make = functools.partial(_of_rows, options, rows, start, l2=l2, fisher=kept(fisher))
-        return _with_truth(following(functions | {"loss": loss}, make))
+        return _with_truth(following(functions | {"loss": loss}, make, rows=rows))
 
     x, y = _inputs_and_targets(data, check_choice("loss for a study", loss, _LOSSES))
     loss = loss if y.ndim == 2 else loss_to_fit(loss, y)

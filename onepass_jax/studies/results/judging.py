@@ -16,7 +16,7 @@ from onepass_jax.problems.truth import Truth
 from onepass_jax.studies import verdict
 from onepass_jax.studies.plan import Plan
 from onepass_jax.studies.predictions import Prediction, prospect
-from onepass_jax.studies.results.records import MethodResult
+from onepass_jax.studies.results.records import MethodResult, at_records
 from onepass_jax.studies.verdict import Z_99, Evidence, Verdict
 
 _EXACT_SLACK, _APPROXIMATE_SLACK = 0.002, 0.10  # the relative errors of the two kinds of forecast
@@ -39,6 +39,8 @@ def judged(
 ) -> MethodResult:
     """`finals` has each run's last estimate, flat."""
     found = prediction.extrapolation
+    if found is not None:  # the batch optimum has no record before each run has an optimum
+        found = found._replace(forecast=at_records(found.forecast, found.forecast.t >= result.t[0]))
     result = dataclasses.replace(
         result, forecast=found and found.forecast, no_forecast_because=prediction.why_not
     )

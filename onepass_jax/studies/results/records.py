@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import numpy as np
@@ -21,6 +21,7 @@ from onepass_jax.studies.verdict import Outcome
 
 # An array that only some kinds of study leave as None, so that users of the others need no check.
 Recorded: TypeAlias = np.ndarray | Any
+Holder = TypeVar("Holder", Forecast, Metric)
 
 _BY_RECORD = (
     *("t", "squared_error", "squared_error_stderr", "excess_risk", "excess_risk_stderr", "bias"),
@@ -228,18 +229,20 @@ def as_asked(result: MethodResult, steps: Sequence[int] | None, covariances: boo
     if steps is None:
         return result
     shown = np.isin(result.t // result.batch_size, steps)
-
-    def cut(holder: Any) -> Any:
-        arrays = {k: x[shown] for k, x in vars(holder).items() if isinstance(x, np.ndarray)}
-        return dataclasses.replace(holder, **arrays)
-
     arrays = {name: getattr(result, name) for name in _BY_RECORD}
     return dataclasses.replace(
         result,
         **{name: array[shown] for name, array in arrays.items() if array is not None},
         exact=result.exact and theory.Curve(*(array[shown] for array in result.exact)),
-        forecast=result.forecast and cut(result.forecast),
-        metrics={name: cut(each) for name, each in result.metrics.items()},
-        errors={name: cut(each) for name, each in result.errors.items()},
+        forecast=result.forecast and at_records(result.forecast, shown),
+        metrics={name: at_records(each, shown) for name, each in result.metrics.items()},
+        errors={name: at_records(each, shown) for name, each in result.errors.items()},
         paths=jax.tree.map(lambda leaf: leaf[:, shown], result.paths),
     )
+
+
+def at_records(holder: Holder, chosen: np.ndarray) -> Holder:
+    arrays: dict[str, Any] = {
+        k: x[chosen] for k, x in vars(holder).items() if isinstance(x, np.ndarray)
+    }
+    return dataclasses.replace(holder, **arrays)

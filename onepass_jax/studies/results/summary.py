@@ -71,10 +71,9 @@ def table(
     title = f"{problem}: {runs:,} runs"
     if efficient_limit is not None:
         title += f", tr H⁻¹GH⁻¹ = {number(efficient_limit)}"
-    # A method that passes needs no excuse for its missing forecast.
     lacking = collections.defaultdict(list)
     for method in methods:
-        if method.no_forecast_because and method.verdict != "pass":
+        if method.no_forecast_because:
             lacking[method.no_forecast_because].append(method.name)
     notes = [f"No forecast for {', '.join(names)}. {why}" for why, names in lacking.items()]
     for why in dict.fromkeys(left_out.values()):

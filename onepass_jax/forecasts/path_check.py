@@ -1,0 +1,131 @@
+"""Holds a recursion against its paths, and starts it from them where it cannot start itself."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from onepass_jax.forecasts.closures import points
+from onepass_jax.forecasts.closures.paths import Paths
+from onepass_jax.forecasts.dynamics import Dynamics
+from onepass_jax.forecasts.moments import Errors, StateMoments
+from onepass_jax.forecasts.recursions.interface import Start
+from onepass_jax.forecasts.trace.step import Clock
+from onepass_jax.forecasts.uncertainty import MOST_UNCERTAINTY
+from onepass_jax.theory.precision import float64_on_cpu
+
+_RECORDS_AN_OCTAVE = 5
+_LATE_RECORDS = 4
+_HELD_STATES = 2  # a step's limit depends on their chance errors only in the second order
+# How many standard errors show a fault: at one step, of which there are many, and over an octave.
+_AT_A_STEP, _OVER_AN_OCTAVE = 4, 3
+_BOUNDED = 1e4  # times the first error: paths that stay below it have not blown up
+
+
+class PathCheck:
+    """The paths of one setting, from the first step.
+
+    Attributes:
+        record: What they measured, at the steps that were asked for and between them.
+        length: Their last step.
+        first_steps: Where the two closures begin, if they cannot take the steps before.
+    """
+
+    def __init__(self, dynamics: Dynamics, paths: Paths, asked: np.ndarray) -> None:
+        self._dynamics, self.paths, period = dynamics, paths, dynamics.counters.period
+        self.length = 8 * period * max(1, paths.length // (8 * period))
+        # The later a recursion starts, the better its held state. The earlier, the more is checked.
+        first = self.length if dynamics.recursion.traced.curvature else self.length // 4
+        self.first_steps = first, first // 2
+        octaves = np.arange(int(_RECORDS_AN_OCTAVE * np.log2(self.length))) / _RECORDS_AN_OCTAVE
+        grid = np.round(self.length / 2**octaves).astype(int)
+        steps = np.unique([1, *grid, *self.first_steps, *asked[asked <= self.length]])
+        start = dynamics.start
+        before = paths.first(start.clock, start.origin + start.moments.mean)
+        self.record = paths.run(before, steps, {*self.first_steps, self.length})
+
+    @property
+    def is_bounded(self) -> bool:
+        return bool(self.record.errors.squared_error[-1] < _BOUNDED * self._dynamics.scale)
+
+    def starts(self, steps: Sequence[int]) -> list[Start]:
+        """Each closure begins from the paths at a step of its own, and with other held states."""
+        found = []
+        for start, step in zip(self._dynamics.starts, steps, strict=False):
+            now, closure = self.record.ensembles[step], start.closure
+            assert closure is not None
+            x = np.asarray(now.x).reshape(-1, *start.origin.shape) - start.origin
+            away = x - x.mean(axis=0)
+            pattern = "pij,pkj->ikj" if start.origin.ndim == 2 else "pi,pk->ik"
+            covariance = np.einsum(pattern, away, away) / (len(x) - 1)
+            moments = StateMoments(x.mean(axis=0), covariance, np.asarray(now.clock.reals))
+            if self._dynamics.recursion.traced.curvature:
+                own = slice(closure.which * _HELD_STATES, (closure.which + 1) * _HELD_STATES)
+                closure = closure._replace(held=[leaf[own] for leaf in now.held])
+            start = start._replace(moments=moments, closure=closure, step=step)
+            found.append(start._replace(moments=self._less_luck(start)))
+        return found
+
+    def gaps(self, errors: Errors, floor: Errors, after: int) -> np.ndarray:
+        """How far these errors are from the paths', at the record's next steps beyond `after`."""
+        is_later = np.flatnonzero(self.record.steps > after)[: len(errors.variance)]
+        steps, squares = self.record.steps[is_later], self.record.squares[:, is_later]
+        ratios = _ratios(squares, errors, floor)
+        octaves = [ratios[:, (steps > step / 2) & (steps <= step)].mean(axis=1) for step in steps]
+        over_octaves = np.moveaxis(np.reshape(octaves, (len(steps), *ratios.shape[::2])), 0, 1)
+        return np.maximum(_gap(ratios, _AT_A_STEP), _gap(over_octaves, _OVER_AN_OCTAVE))
+
+    def late_steps(self, horizon: int) -> np.ndarray:
+        """Where paths begin anew before a far horizon, and then where they are compared."""
+        period = self._dynamics.counters.period
+        first = max(self.length, horizon - self.length // 2) // period * period
+        if horizon < first + 2 * _LATE_RECORDS:
+            return np.zeros(0, int)
+        return np.array(
+            [first, *np.linspace((first + horizon) // 2, horizon, _LATE_RECORDS, dtype=int)]
+        )
+
+    def late_gap(
+        self, start: Start, late: np.ndarray, first: StateMoments, errors: Errors, floor: Errors
+    ) -> float:
+        """Paths that begin from the recursion's own moments must not leave its later errors."""
+        assert start.closure is not None
+        pairs, rng = self.paths.count // 2, np.random.default_rng(0)
+        cloud = points.cloud(start.origin + first.mean, first.covariance, start.closure)
+        draws = rng.normal(size=(pairs, *start.origin.shape))
+        x = points.points(cloud, draws, np.full(pairs, 1 / pairs))[0]
+        clock = Clock(self._dynamics.counters.after(late[0]), first.reals, start.clock.settings)
+        held = self.record.ensembles[self.length].held
+        before = self.paths.anew(clock, np.reshape(x, (2 * pairs, -1)), held)
+        ratios = _ratios(self.paths.run(before, late[1:] - late[0]).squares, errors, floor)
+        return float(_gap(ratios.mean(axis=1), _OVER_AN_OCTAVE))
+
+    def _less_luck(self, start: Start) -> StateMoments:
+        """The moments, scaled to the squared error that the paths have once their luck is out."""
+        recursion, now = self._dynamics.recursion, start.moments
+        clock = start.clock._replace(
+            counters=self._dynamics.counters.after(start.step), reals=now.reals
+        )
+        with float64_on_cpu():
+            plain = recursion.read_out(start, clock, now)
+        wanted = self.record.errors.squared_error[self.record.steps == start.step][0]
+        factor = (wanted - plain.squared_bias) / (plain.variance + 1e-300)
+        return now._replace(covariance=now.covariance * np.clip(np.nan_to_num(factor), 0.8, 1.25))
+
+
+def _ratios(squares: np.ndarray, errors: Errors, floor: Errors) -> np.ndarray:
+    """Of each path's two errors to the forecast's, as (2, steps, paths)."""
+    least = np.array([floor.squared_error, floor.excess_risk])[:, None, None]
+    return (squares + least) / (
+        np.array([errors.squared_error, errors.excess_risk])[..., None] + least
+    )
+
+
+def _gap(ratios: np.ndarray, stderrs: float) -> np.ndarray:
+    """Over the paths, which are the last axis, and for the worse of the two errors."""
+    with np.errstate(all="ignore"):
+        mean, count = ratios.mean(axis=-1), ratios.shape[-1]
+        gap = np.nan_to_num(np.abs(np.log(mean)), nan=np.inf, posinf=np.inf)
+        # A spread beyond that of one squared normal number is no excuse: rare runs carry the mean.
+        chance = stderrs * np.fmin(ratios.std(axis=-1) / mean, np.sqrt(2)) / np.sqrt(count)
+        is_fault = gap > np.maximum(chance, np.log1p(MOST_UNCERTAINTY))
+        return np.expm1(np.where(is_fault, gap, np.maximum(gap - chance, 0))).max(axis=0)
