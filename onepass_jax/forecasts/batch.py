@@ -49,10 +49,13 @@ def batch_forecast(problem: Problem, steps: Sequence[int], batch_size: int) -> E
     uncertainty, reason = combined(t, checks)
     errors, limit = masked(errors, uncertainty, reason), problem.efficient_limit
     found = Forecast(
-        problem.name,
-        batch_size,
-        t[places],
-        *(each[places] for each in (errors.squared_error, *errors)),
+        problem=problem.name,
+        batch_size=batch_size,
+        t=t[places],
+        squared_error=errors.squared_error[places],
+        squared_bias=errors.squared_bias[places],
+        variance=errors.variance[places],
+        excess_risk=errors.excess_risk[places],
         exact=curve is not None,
         uncertainty=uncertainty[places],
         rate=1.0,

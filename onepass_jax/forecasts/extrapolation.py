@@ -245,7 +245,7 @@ def _own_steps(dynamics: Dynamics, steps: Sequence[int], most_work: float) -> np
 
 def _path_check(dynamics: Dynamics, steps: np.ndarray) -> PathCheck | None:
     paths = dynamics.recursion.paths
-    return paths and PathCheck(dynamics, paths, steps)
+    return None if paths is None else PathCheck(dynamics, paths, steps)
 
 
 def _at(errors: Errors, steps: np.ndarray, wanted: np.ndarray) -> Errors:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onepass_jax.core.arrays import namespace
+from onepass_jax.core.arrays import Traced, namespace
 
 
 class StateMoments(NamedTuple):
@@ -72,7 +72,7 @@ def is_blocked(matrix: np.ndarray) -> bool:
     return matrix.ndim == 3
 
 
-def times_vector(matrix: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+def times_vector(matrix: Traced, vectors: Traced) -> Traced:
     """Mv. Here and below, the second argument may have leading axes."""
     if matrix.ndim == 2:
         return vectors @ matrix.T

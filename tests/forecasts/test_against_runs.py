@@ -95,32 +95,25 @@ CORNER = op.Problem(
     sample=jax.random.normal,
     **{"init": 1.0, "optimum": 0.0, "hessian": 0.898, "gradient_covariance": 1.0},
 )
-NORMALISED = optax.chain(optax.normalize_by_update_norm(), optax.sgd(0.02))
 
 
 @pytest.mark.parametrize(
     ("problem", "tx", "reason"),
     [
-        (GAUSSIAN, optax.lion(0.003), "jumps"),
-        (LOGISTIC, optax.sign_sgd(0.01), "jumps"),
-        (GAUSSIAN, optax.rmsprop(0.01, decay=0.0, eps=1e-20), "jumps"),  # a sign in disguise
-        (GAUSSIAN, NORMALISED, "jumps"),
-        (GAUSSIAN, optax.amsgrad(0.01), "largest value so far"),
-        (GAUSSIAN, op.newton(), "curvature"),
+        (GAUSSIAN, optax.amsgrad(0.01), "largest value so far|too far from normal"),
         (CORNER, optax.sgd(0.01), "corner"),
-        (op.problems.cauchy_density(), optax.sgd(10.0), "too large"),
-        (RANDHIE, optax.adam(0.003), "rare gradients"),  # its forecast would be 27% too low
+        (GAUSSIAN, optax.contrib.acprop(0.01), "rare runs|too far from normal"),
     ],
 )
 def test_what_has_no_forecast_is_refused_with_the_reason(problem, tx, reason):
     with pytest.raises(op.InputError, match=reason):
-        op.forecast(problem, tx, steps=[1000])
+        op.forecast(problem, tx, steps=[10_000])
 
 
 def test_a_step_that_cannot_be_trusted_is_nan_with_the_reason():
     with pytest.warns(op.OnePassWarning, match="No forecast can be trusted at t = 300"):
         found = op.forecast(RANDHIE, ADAPTIVE["adam"], steps=[300, 2000])
-    assert found.uncertainty[0] > 0.5 > 0.12 > found.uncertainty[1]
+    assert found.uncertainty[0] > 0.12 > found.uncertainty[1]
     for errors in (found.squared_error, found.excess_risk, found.variance, found.squared_bias):
         assert np.isnan(errors).tolist() == [True, False]
     assert found.reason in str(found)

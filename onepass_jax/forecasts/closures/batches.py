@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from onepass_jax.core.arrays import PyTree
+from onepass_jax.core.arrays import PyTree, Traced
 from onepass_jax.core.errors import InputError
 from onepass_jax.forecasts.closures import probing
 from onepass_jax.problems import Problem
@@ -127,7 +127,7 @@ def each_example(program: Program, w: jax.Array, batch: PyTree) -> jax.Array:
     return jax.vmap(lambda example: program([w, *jax.tree.leaves(example)])[0])(batch)
 
 
-def mean_gradient(program: Program, w: jax.Array, batch: PyTree) -> jax.Array:
+def mean_gradient(program: Program, w: Traced, batch: PyTree) -> jax.Array:
     return jnp.mean(each_example(program, w, batch), axis=0)
 
 

@@ -132,8 +132,11 @@ class Paths:
                     examples = self._examples(block)
                 last = min(self._block, first + stop - taken)
                 with float64_on_cpu():
-                    *moved, estimates = self._compiled(now[:4], examples, first, last)
-                now, taken = Ensemble(*moved, now.batches + last - first), taken + last - first
+                    clock, x, held, gradients, estimates = self._compiled(
+                        now[:4], examples, first, last
+                    )
+                now = Ensemble(clock, x, held, gradients, now.batches + last - first)
+                taken += last - first
                 work.count(last - first)
             with np.errstate(all="ignore"):
                 u = np.asarray(estimates) - self._problem.model.optimum
@@ -187,7 +190,7 @@ class Paths:
 
         def turn(index: jax.Array, carry: PyTree) -> PyTree:
             batches = jax.tree.map(lambda leaf: leaf[index], examples)
-            return step.tick(carry[0]), jax.vmap(of_one, (None, 0, 0))(*carry, batches)
+            return step.tick(carry[0]), jax.vmap(of_one, (None, 0, 0))(carry[0], carry[1], batches)
 
         clock, x, held, gradients = now
         carry = clock, (step.split(x), list(held), gradients)

@@ -127,7 +127,8 @@ def _leap(
         end = predicted.plus(unflatten(correction / flat_weights))
         at_end = remainder(end, cycles.cycle(end, history.times[-1] + length).change)
         missed = (x - each.sum(axis=0) for x, each in zip(at_end, quadratic, strict=True))
-        found = summed(StateMoments(*(jnp.tensordot(cubic, x, 0) for x in missed)))
+        terms: list[Traced] = [jnp.tensordot(cubic, x, 0) for x in missed]
+        found = summed(StateMoments(*terms))
         return ravel_pytree(found)[0] * flat_weights - correction
 
     # The derivative is solved for as well. Near the edge of stability, that of the last few

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from onepass_jax.core.arrays import namespace
+from onepass_jax.core.arrays import Traced, namespace
 from onepass_jax.forecasts import moments
 from onepass_jax.forecasts.moments import Slope, StateMoments
 
@@ -39,7 +39,7 @@ def paired(
     return product(power, polynomial) + combined(shift, polynomial)
 
 
-def combined(weights: np.ndarray, arrays: np.ndarray) -> np.ndarray:
+def combined(weights: Traced, arrays: np.ndarray) -> np.ndarray:
     """Weighted sums over the first axis of `arrays`."""
     flat = weights @ arrays.reshape(len(arrays), arrays.size // len(arrays))
     return flat.reshape(weights.shape[:-1] + arrays.shape[1:])

@@ -94,7 +94,7 @@ def analyse(code: OptimiserCode, problem: Problem, warm_start: int = 0) -> Trace
             "This optimiser draws random numbers from no key in its state, so every run gets the "
             "same ones, and a forecast cannot leap over them."
         )
-    estimates = find_states(carry, (MeanCurvature, InverseRoot, LowRankMean))
+    estimates: list[PyTree] = find_states(carry, (MeanCurvature, InverseRoot, LowRankMean))
     curvature = live & set(_places(carry, [each._replace(weight=None) for each in estimates]))
 
     def affected_by(inputs: Iterable[int]) -> set[int]:

@@ -1,14 +1,11 @@
 """Compiles the small functions of a forecast, for calls from the host and from traced code."""
 
 from collections.abc import Callable
-from typing import Generic, TypeVar
 
 import jax
 import numpy as np
 
 from onepass_jax.core.arrays import PyTree
-
-Result = TypeVar("Result")
 
 # A forecast calls each function a few hundred times, so on short vectors, optimising it would take
 # longer than all the calls together.
@@ -16,7 +13,7 @@ _FEW_NUMBERS = 1000
 _UNOPTIMISED = {"xla_backend_optimization_level": 0}
 
 
-class Compiled(Generic[Result]):
+class Compiled:
     """`jax.jit`, whose results are NumPy's arrays unless an argument is traced.
 
     Args:
@@ -24,12 +21,12 @@ class Compiled(Generic[Result]):
         numbers: About how long the vectors are that it computes on.
     """
 
-    def __init__(self, function: Callable[..., Result], numbers: int = 1) -> None:
+    def __init__(self, function: Callable[..., PyTree], numbers: int = 1) -> None:
         self._traced = jax.jit(function)
         options = _UNOPTIMISED if numbers <= _FEW_NUMBERS else None
         self._on_host = jax.jit(function, compiler_options=options)
 
-    def __call__(self, *arguments: PyTree) -> Result:
+    def __call__(self, *arguments: PyTree) -> PyTree:
         if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(arguments)):
             return self._traced(*arguments)
         return jax.tree.map(np.asarray, self._on_host(*arguments))

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from onepass_jax.core.arrays import PyTree
+from onepass_jax.core.arrays import PyTree, Traced
 from onepass_jax.forecasts.trace.layout import Layout
 from onepass_jax.programs.program import Program
 
@@ -148,7 +148,7 @@ class TracedStep:
         leaves = self.first.only(self.random)(inputs)
         return jnp.concatenate(self._arrays_of(clock, leaves))
 
-    def first_held(self, clock: Clock, params: jax.Array) -> list[jax.Array]:
+    def first_held(self, clock: Clock, params: Traced) -> list[jax.Array]:
         """The held leaves of a run that begins at these flat parameters."""
         inputs = [*self._as_leaves(params), *jax.tree.leaves(clock.settings)]
         return self.first.only(self.held)(inputs)
