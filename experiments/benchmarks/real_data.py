@@ -21,21 +21,20 @@ LAST = WINDOWS.max()
 
 
 def table(name):
-    """X and y as the file has them, but for the units of X."""
-    data_folder()
+    """X and y."""
     if name == "mnist":
         found = op.data.load("mnist")
         return np.asarray(found.X, float) / np.max(found.X), np.asarray(found.y).astype(int)
-    if name == "diamonds":  # with all products of its numbers, some rows lie 230 deviations out
+    if name == "diamonds":  # some of its values lie over 40 deviations out
         import pandas as pd
 
         frame = pd.read_csv(data_folder() / "diamonds" / "diamonds.csv.gz")
-        y, numbers = np.log(frame.pop("price").to_numpy()), frame.select_dtypes("number")
+        y, numbers = np.log(frame.pop("price").to_numpy()), frame[["carat", "table"]]
         numbers = ((numbers - numbers.mean()) / numbers.std()).to_numpy()
         x = pd.get_dummies(frame, drop_first=True).to_numpy(float)
         x = np.hstack([x, (x[:, :, None] * numbers[:, None]).reshape(len(x), -1)])
-        return (x - x.mean(axis=0)) / x.std(axis=0), y
-    found = op.data.load(name)
+        return (x - x.mean(axis=0)) / x.std(axis=0), y - y.mean()
+    found = op.data.read(data_folder() / name / f"{name}.bz2")
     x = found.X.toarray().astype(float)
     if name == "ijcnn1":  # with all products of two columns
         first, second = np.triu_indices(x.shape[1], 1)
@@ -52,9 +51,9 @@ def settings(gain):
     yield "momentum", optax.constant_schedule(4 * gain), 0.9, False, 256
 
 
-def risks_of_runs(problem, loss, l2, name, schedule, momentum, nesterov, batch_size):
+def risks_of_runs(problem, loss, l2, more_runs, name, schedule, momentum, nesterov, batch_size):
     """(windows, runs). Of the problem, only its rows, w₀, w* and H are used."""
-    runs, rng = {1: 64, 16: 32, 256: 16}[batch_size], np.random.default_rng(0)
+    runs, rng = more_runs * {1: 128, 16: 32, 256: 8}[batch_size], np.random.default_rng(0)
     x, y = (np.asarray(each, np.float32) for each in problem.source.rows)
     best = problem.optimum.reshape(x.shape[1], -1)
     w = np.tile(problem.init.reshape(best.shape).astype(np.float32), (runs, 1, 1))
@@ -80,12 +79,12 @@ def risks_of_runs(problem, loss, l2, name, schedule, momentum, nesterov, batch_s
     return np.mean([[risks[step] for step in window] for window in WINDOWS], axis=1)
 
 
-def of_case(case, name, loss, l2, gain):
+def of_case(case, name, loss, l2, gain, more_runs=1):
     """A log loss starts at its optimum, and least squares at 0."""
     (x, y), options = table(name), {"loss": loss, "l2": l2}
     y = np.eye(10)[y] if name == "mnist" and loss == "squared" else y
     init = op.problems.from_data((x, y), **options).optimum if loss == "log" else None
-    start, seconds = time.perf_counter(), None
+    start, seconds = time.perf_counter(), 0.0
     problem, gaps = op.problems.from_data((x, y), init=init, **options), []
     for setting in settings(gain):
         method, schedule, momentum, nesterov, batch_size = setting
@@ -97,7 +96,7 @@ def of_case(case, name, loss, l2, gain):
             print(f"{case}, {method}: {error}", file=sys.stderr)
             continue
         seconds = seconds or time.perf_counter() - start
-        risks = risks_of_runs(problem, loss, l2, *setting)
+        risks = risks_of_runs(problem, loss, l2, more_runs, *setting)
         ratios = found.excess_risk.reshape(WINDOWS.shape).mean(axis=1) / risks.mean(axis=1)
         stderrs = risks.std(axis=1, ddof=1) / risks.mean(axis=1) / risks.shape[1] ** 0.5
         print(f"{case}, {method}: {ratios.round(3)} ± {stderrs.round(3)}", file=sys.stderr)
@@ -122,14 +121,14 @@ def own_loss():
     yield Figure(what, time.perf_counter() - start, "s", at_most=20)
 
 
-CASES = {  # the data, the loss, l2 and the gain
-    "mnist": ("mnist", "squared", 0.0, 0.005),
-    "a9a": ("a9a", "squared", 1e-4, 0.02),
+CASES = {  # the data, the loss, l2, the gain, and a factor on the runs where they are noisy
+    "mnist": ("mnist", "squared", 0.0, 0.005, 2),
+    "a9a": ("a9a", "squared", 1e-4, 0.02, 4),
     "ijcnn1": ("ijcnn1", "squared", 1e-4, 0.05),
-    "diamonds": ("diamonds", "squared", 1e-3, 2e-5),
+    "diamonds": ("diamonds", "squared", 1e-3, 2e-4, 4),
     "w8a": ("w8a", "squared", 1e-4, 0.01),
-    "w8a-logistic": ("w8a", "log", 1e-3, 0.01),
-    "mnist-softmax": ("mnist", "log", 1e-3, 0.003),
+    "w8a-logistic": ("w8a", "log", 1e-3, 0.01, 12),
+    "mnist-softmax": ("mnist", "log", 1e-3, 0.003, 2),
 }
 
 
