@@ -11,6 +11,7 @@ from onepass_jax.forecasts.moments import Errors
 from onepass_jax.forecasts.result import Forecast
 from onepass_jax.forecasts.uncertainty import Check, combined, masked, relative_gap
 from onepass_jax.problems import Problem
+from onepass_jax.problems.models.base import refuse_flat_directions
 
 _DATA_SETS = 256  # of each size
 _EXAMPLES = 100  # for each parameter, in the smaller data sets; the others have twice as many
@@ -33,6 +34,7 @@ def batch_forecast(problem: Problem, steps: Sequence[int], batch_size: int) -> E
         raise InputError("The batch optimum has a forecast only on independent examples.")
     if typical_work(problem) > MOST_WORK:
         raise InputError(f"With {problem.size:,} parameters, this forecast would take too long.")
+    refuse_flat_directions(problem.model)
     t, places = np.unique(np.asarray(steps) * batch_size, return_inverse=True)
     checks, curve = [], problem.model.batch_curve(t)
     if curve is not None:

@@ -79,6 +79,7 @@ def test_the_units_of_the_columns_do_not_change_a_softmax():
         (lambda: from_data((X, Y), init=np.zeros(4)), r"shape \(4, 3\)"),
         (lambda: from_data((np.ones((300, 40)), np.arange(300)), loss="log"), "at most 10,000"),
         (lambda: op.forecast(from_data((FLAT, Y)), optax.adam(0.01), steps=9), "flat.*l2"),
+        (lambda: op.forecast(from_data((FLAT, Y)), "batch", steps=9999), "flat.*l2"),
     ],
 )
 def test_bad_input_is_named(call, message):
@@ -87,7 +88,9 @@ def test_bad_input_is_named(call, message):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("x", "y", "loss"), [(FLAT, Y, "squared"), (X, LABELS, "log")])
+@pytest.mark.parametrize(
+    ("x", "y", "loss"), [(FLAT[:, 2:4], Y[:, :2], "squared"), (X[:, :2], LABELS, "log")]
+)
 def test_the_standard_methods_reach_their_limits_beside_flat_directions(x, y, loss):
     problem = from_data((x, y), loss=loss)
     result = op.study(
@@ -95,7 +98,7 @@ def test_the_standard_methods_reach_their_limits_beside_flat_directions(x, y, lo
     )
     for name in ("newton", "batch"):
         last = result[name].t[-1] * result[name].squared_error[-1]
-        assert last == pytest.approx(problem.efficient_limit, rel=0.35)  # 5 standard errors
+        assert last == pytest.approx(problem.efficient_limit, rel=0.45)  # over 4 standard errors
 
 
 @pytest.mark.slow

@@ -18,6 +18,7 @@ from onepass_jax.forecasts.recursions.approximate import ApproximateRecursion
 from onepass_jax.forecasts.recursions.interface import Start, Step
 from onepass_jax.forecasts.trace.step import Clock, StepInputs, TracedStep
 from onepass_jax.problems import Problem
+from onepass_jax.problems.models.base import refuse_flat_directions
 from onepass_jax.programs.program import Program
 from onepass_jax.theory.derivatives import count_rows
 from onepass_jax.theory.precision import float64_on_cpu
@@ -47,12 +48,6 @@ class SampledBatches(ApproximateRecursion):
         return problem.source.sequence is None and not problem.model.has_corner
 
     def __init__(self, problem: Problem, step: TracedStep, batch_size: int) -> None:
-        if problem.model.flat_directions is not None:
-            raise InputError(
-                "The loss is flat along some mix of the parameters, so only a linear optimiser "
-                "that treats them all alike has a forecast. For others, penalise them all: pass "
-                "l2 > 0, and a column of ones in place of the intercept."
-            )
         state, curvature = sum(step.sizes), problem.model.curvature
         self._count = 2 * max(
             _BATCHES // max(2, batch_size // 8), 12 * problem.size, 2 * state, 128
@@ -75,6 +70,7 @@ class SampledBatches(ApproximateRecursion):
         if step.jumps:
             times = min(_TIMES_FOR_A_JUMP, _MOST_NUMBERS // numbers)
             self._count, numbers = times * self._count, times * numbers
+        refuse_flat_directions(problem.model)
         work = 50.0 * numbers + 8.0 * self._count * state**2
         super().__init__(problem, step, batch_size, work=work)
         self.resolution = 0.0 if step.affine else _RESOLUTION * problem.efficient_limit

@@ -214,6 +214,16 @@ class UnknownOptimum(GradientModel):
         )
 
 
+def refuse_flat_directions(model: GradientModel) -> None:
+    """For the forecasts that invert H."""
+    if model.flat_directions is not None:
+        raise InputError(
+            "The loss is flat along some mix of the parameters, so a forecast needs a linear "
+            "optimiser that treats them all alike and has no warm start. For other methods, "
+            "penalise every parameter: pass l2 > 0, fit_intercept=False and a column of ones."
+        )
+
+
 def checked(truth: Truth) -> Truth:
     """The same truth, after checking that H is stable and that G is a covariance."""
     h, g = checked_matrices(len(truth.optimum), truth.hessian, truth.gradient_covariance)
