@@ -53,8 +53,8 @@ def test_the_roughness_is_that_of_the_rows_own_hessians(loss):
 
 
 def test_the_optima_are_those_of_other_solvers():
-    found = from_data((X, LABELS), loss="log", l2=0.01).optimum
-    peer = LogisticRegression(C=1 / 3, tol=1e-10).fit(X, LABELS)
+    found = from_data((X, LABELS), loss="log", l2=1 / 300).optimum
+    peer = LogisticRegression(tol=1e-10).fit(X, LABELS)
     np.testing.assert_allclose(found, np.vstack([peer.coef_.T, peer.intercept_]), atol=1e-5)
     least = np.linalg.lstsq(np.c_[FLAT, np.ones(300)], Y)[0]
     np.testing.assert_allclose(from_data((FLAT, Y)).optimum, least, atol=1e-10)
@@ -75,6 +75,8 @@ def test_the_units_of_the_columns_do_not_change_a_softmax():
             "column 3",
         ),
         (lambda: from_data((X, Y[:, 0]), loss="log"), "not whole"),
+        (lambda: from_data((0 * X, Y), fit_intercept=False), "0 everywhere"),
+        (lambda: from_data((X, LABELS), loss="log", l2=1, groups=np.arange(300)), "column of ones"),
         (lambda: from_data((X, Y), loss="huber"), "Only the squared loss"),
         (lambda: from_data((X, Y), init=np.zeros(4)), r"shape \(4, 3\)"),
         (lambda: from_data((np.ones((300, 40)), np.arange(300)), loss="log"), "at most 10,000"),

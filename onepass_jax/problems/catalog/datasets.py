@@ -135,6 +135,11 @@ def from_data(
         elif has_closed_forms:
             require_few_modes(start.size, "parameters of a softmax")
             model = Softmax(name, x, y, penalty, start)
+        elif options.has_optimum and not (scalar.is_quadratic or penalty.all()):
+            raise InputError(
+                "With groups, a softmax needs a penalty on every parameter. Pass l2 > 0, "
+                "fit_intercept=False and a column of ones."
+            )
         y = y if scalar.is_quadratic else y.argmax(axis=1).astype(np.int32)
     else:
         start = vector("init", init, len(penalty))

@@ -13,6 +13,7 @@ import numpy as np
 import scipy.linalg
 import scipy.special
 
+from onepass_jax.core.errors import InputError
 from onepass_jax.problems.models.base import AffineGradient, GradientModel
 from onepass_jax.problems.models.row_modes import (
     RowModes,
@@ -72,6 +73,8 @@ class MatrixRows(GradientModel):
 
     @functools.cached_property
     def optimum(self) -> np.ndarray:
+        if self._null.shape[1] == len(self.l2):
+            raise InputError("X is 0 everywhere, so no parameter changes the loss. Check the data.")
         with work.shown(f"{self.name}: seeking w*"):
             w = self._any_optimum().ravel()
         return w + self._flat @ ((self.start.ravel() - w) @ self._flat)
