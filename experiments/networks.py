@@ -1,5 +1,6 @@
 """Three small Flax networks, their data, and checkpoints of them."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import flax.linen as nn
@@ -62,6 +63,21 @@ def text(rows: int) -> tuple[np.ndarray, np.ndarray]:
     return words[:-1].reshape(rows, -1), words[1:].reshape(rows, -1)
 
 
+def log_loss(network: nn.Module, params: PyTree, x: jax.Array, y: jax.Array) -> jax.Array:
+    return optax.softmax_cross_entropy_with_integer_labels(network.apply(params, x), y).mean()
+
+
+def stepper(network: nn.Module, tx: optax.GradientTransformation) -> Callable[..., Checkpoint]:
+    """One step of training on a batch."""
+
+    def step(now: Checkpoint, x: jax.Array, y: jax.Array) -> Checkpoint:
+        gradient = jax.grad(log_loss, 1)(network, now.params, x, y)
+        updates, state = tx.update(gradient, now.state, now.params)
+        return Checkpoint(optax.apply_updates(now.params, updates), state)
+
+    return step
+
+
 def trained(
     network: nn.Module,
     data: tuple[np.ndarray, np.ndarray],
@@ -69,20 +85,14 @@ def trained(
     steps: int,
     batch_size: int,
 ) -> Checkpoint:
-    """From a random start, on the log loss."""
-
-    def loss(params: PyTree, x: jax.Array, y: jax.Array) -> jax.Array:
-        return optax.softmax_cross_entropy_with_integer_labels(network.apply(params, x), y).mean()
+    """From a random start."""
+    step = stepper(network, tx)
 
     @jax.jit
     def train(x: jax.Array, y: jax.Array, batches: jax.Array) -> Checkpoint:
-        def step(now: Checkpoint, rows: jax.Array) -> tuple[Checkpoint, None]:
-            gradient = jax.grad(loss)(now.params, x[rows], y[rows])
-            updates, state = tx.update(gradient, now.state, now.params)
-            return Checkpoint(optax.apply_updates(now.params, updates), state), None
-
         params = network.init(jax.random.key(0), x[:1])
-        return jax.lax.scan(step, Checkpoint(params, tx.init(params)), batches)[0]
+        start = Checkpoint(params, tx.init(params))
+        return jax.lax.scan(lambda now, i: (step(now, x[i], y[i]), None), start, batches)[0]
 
     batches = np.random.default_rng(0).integers(len(data[0]), size=(steps, batch_size))
     return jax.device_get(train(*data, batches))

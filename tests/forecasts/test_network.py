@@ -9,6 +9,7 @@ import optax
 import pytest
 
 import onepass_jax as op
+from onepass_jax.problems.models.network.passes import Passes
 
 ROWS, BATCH, STEPS = 400, 16, 40
 rng = np.random.default_rng(0)
@@ -115,3 +116,120 @@ def test_tune_finds_the_least_change():
     least = min(dense_change([gain] * STEPS) for gain in np.geomspace(1e-3, 0.1, 200))
     assert best.forecast.loss_change[-1] == pytest.approx(least, rel=2e-3)
     assert "loss change -0." in repr(best)
+
+
+def clipped(gain):
+    return optax.chain(optax.clip_by_global_norm(1.0), optax.sgd(gain))
+
+
+def penalised(gain):
+    return optax.chain(optax.add_decayed_weights(0.1), optax.adam(gain))
+
+
+@pytest.mark.parametrize(
+    ("factory", "cause"),
+    [
+        (clipped, "mixes the parameters"),
+        (optax.lion, "is not linear"),
+        (penalised, "depend on the weights"),
+        (lambda _: optax.sgd(1.0), "unstable"),
+        (lambda _: optax.sgd(lambda t: jnp.sqrt(5.0 - t)), "NaN or infinite, first in step 7"),
+    ],
+)
+def test_what_has_no_forecast_is_refused_with_its_cause(factory, cause):
+    with pytest.raises(op.InputError, match=cause):
+        forecast(factory(0.01))
+
+
+def test_a_state_of_another_optimiser_is_refused():
+    with pytest.raises(op.InputError, match=r"ScaleByAdamState.*TraceState"):
+        forecast(optax.sgd(0.01, 0.9), state=optax.adam(0.1).init(PARAMS))
+
+
+@pytest.mark.parametrize(
+    ("model", "y", "loss", "cause"),
+    [
+        (linear, Y, "log", "from 0 to 1"),
+        (lambda _, x: x, np.full(ROWS, 5), "log", "from 0 to 4"),
+        (lambda _, x: x, Y, "squared", "do not fit"),
+        (linear, np.where(np.arange(ROWS) == 7, np.nan, Y), "squared", "row 7"),
+        (lambda w, x: linear(w, x - x.mean(0)), Y, "squared", "rest of its batch"),
+        (linear, Y, lambda z, y: jnp.sum((z - y) ** 2), "not their sum"),
+        (linear, Y[:, None], lambda z, y: (z - y) ** 2, "broadcast"),
+    ],
+)
+def test_a_bad_network_is_refused_where_it_is_given(model, y, loss, cause):
+    with pytest.raises(op.InputError, match=cause):
+        op.problems.local_quadratic(model, PARAMS, (X, y), loss=loss)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "tx",
+    [
+        optax.sgd(0.005, 0.8, nesterov=True),
+        op.averaged(optax.sgd(0.03)),
+        optax.contrib.schedule_free_sgd(0.03),
+        optax.lookahead(optax.sgd(0.03), 5, 0.5),
+        optax.chain(optax.add_decayed_weights(0.1), optax.sgd(0.02)),
+        optax.partition({"b": optax.set_to_zero(), "w": optax.sgd(0.02)}, {"b": "b", "w": "w"}),
+        optax.partition({"b": optax.sgd(0.05), "w": optax.sgd(0.01)}, {"b": "b", "w": "w"}),
+        optax.adam(optax.warmup_cosine_decay_schedule(0, 0.01, 5, STEPS)),
+        optax.rmsprop(0.001, 0.99, momentum=0.5),
+    ],
+    ids=["nesterov", "mean", "free", "lookahead", "decay", "frozen", "layers", "adam", "rmsprop"],
+)
+def test_optimisers_follow_their_runs(tx):
+    options = {"record": [STEPS], "batch_size": BATCH, "runs": 512, "key": jax.random.key(0)}
+    method = op.study(least_squares(), tx, **options)["method"]
+    runs, found = method.metrics["loss_change"], method.forecast
+    assert not method.no_forecast_because
+    slack = 4 * runs.stderr + (found.uncertainty + 0.01) * np.abs(runs.mean)
+    assert np.abs(found.loss_change - runs.mean) <= slack
+
+
+@pytest.mark.slow
+def test_the_steps_at_which_the_weights_have_gone_far_are_refused():
+    problem = op.problems.local_quadratic(
+        lambda w, x: jnp.tanh(x @ w), np.full(5, 0.01), (X, 3 * np.sign(X[:, 0])), loss="squared"
+    )
+    with pytest.warns(op.OnePassWarning, match="travel too far"):
+        found = op.forecast(problem, optax.sgd(0.002), steps=1000, batch_size=64)
+    assert np.isfinite(found.loss_change[:3]).all()
+    assert np.isnan(found.loss_change[-1])
+    np.testing.assert_array_equal(np.isnan(found.loss_change), found.uncertainty > 0.12)
+    assert found.reason in found.summary()
+    np.testing.assert_array_equal(found.plot().lines[0].get_ydata(), found.loss_change)
+
+
+@pytest.mark.slow
+def test_schedules_share_the_products_and_an_edited_global_does_not(monkeypatch):
+    scale, counts = [1.0], []
+    problem = op.problems.local_quadratic(
+        lambda w, x: scale[0] * linear(w, x), PARAMS, (X, Y), loss="squared"
+    )
+    products = Passes.products
+    monkeypatch.setattr(Passes, "products", lambda *x: counts.append(1) or products(*x))
+
+    def change(gain):
+        tx = optax.adamw(gain, weight_decay=0.1, mask={"b": False, "w": True})
+        return op.forecast(problem, tx, steps=[STEPS], batch_size=BATCH).loss_change[0]
+
+    first, needed = change(0.002), len(counts)
+    change(optax.warmup_cosine_decay_schedule(0, 0.004, 5, STEPS))
+    assert len(counts) == needed > 0
+    scale[0] = 1.5
+    assert change(0.002) < 1.5 * first < 0
+
+
+@pytest.mark.slow
+def test_many_outputs_and_many_rows_give_the_closed_form():
+    """Each eigenvalue is repeated more often than a block has vectors, and H has a sample."""
+    rng, gain, curvatures = np.random.default_rng(1), 0.05, np.array([1.0, 0.5, 0.2])
+    x, y = rng.normal(size=(20_000, 3)) * curvatures**0.5, rng.normal(size=(20_000, 40))
+    problem = op.problems.local_quadratic(
+        lambda w, x: x @ w, np.linalg.lstsq(x, y)[0], (x, y), loss="squared"
+    )
+    found = op.forecast(problem, optax.sgd(gain), steps=[2000], batch_size=32)
+    settled = 40 * np.sum(gain * curvatures / (2 - gain * curvatures)) / (2 * 32)
+    assert found.loss_change[0] == pytest.approx(settled, rel=0.15)  # 8 probes of 40 directions

@@ -14,7 +14,7 @@ from onepass_jax.problems.models.network.model import Modes
 
 # Of what the true loss at the forecast's mean differs by. Where it is lower than the model's, the
 # true runs go on to gain more; where it is higher, they step around most of the excess.
-_OF_A_SHORTFALL, _OF_AN_EXCESS = 1.3, 0.4
+_OF_A_SHORTFALL, _OF_AN_EXCESS = 1.3, 0.5
 _OF_THE_SPREAD = 0.3  # the loss at which noise settles hardly depends on the curvature
 _OF_THE_GROWTH = 0.4  # the noise follows the loss only roughly
 _OF_THE_PAST = 0.2  # an error outlasts its cause, as a run that was too hot has gone elsewhere

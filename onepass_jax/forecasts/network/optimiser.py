@@ -107,6 +107,7 @@ def groups_of(step: TracedStep) -> list[Group]:
         for pieces in zip(*step.layout.arrays, strict=True)
     ]
     roles = {i: f"array {a}" for column in columns for a, i in enumerate(column)}
+    roles |= dict.fromkeys(_unused(step), "0")
     of_update = _signatures(step.update, roles | {count + i: "g" for i in range(len(columns))})
     of_read, alike = _signatures(step.read, roles), dict[tuple[str, ...], list[int]]()
     for leaf, column in enumerate(columns):
@@ -123,7 +124,7 @@ def _group(
 ) -> Group:
     column, gradient = columns[0], len(step.first.outvars) + leaves[0]
     update, read = step.update.only(column), step.read.only(leaves[:1])
-    marked, whole = [*column, gradient], update
+    marked, whole = [*column, gradient, *_unused(step)], update
     cut, divides = _first_factor(update, marked)
     if cut is not None:
         kept = [equation for equation in update.eqns if all(x is not cut for x in equation.outvars)]
@@ -131,7 +132,7 @@ def _group(
     facts = dict(zip(column, update.facts(marked), strict=True))
     linear = _sources({column[0], *read.facts()[0].sources}, facts)
     arrays = [a for a, i in enumerate(column) if i in linear]
-    of_linear = [*(facts[column[a]] for a in arrays), *read.facts(column)]
+    of_linear = [*(facts[column[a]] for a in arrays), *read.facts([*column, *_unused(step)])]
     if any(each.degree > 1 or each.has_offset for each in of_linear):
         _refuse("This optimiser is not linear, even with its second moments held.")
 
@@ -163,6 +164,11 @@ def _group(
         preconditioner,
         signature,
     )
+
+
+def _unused(step: TracedStep) -> set[int]:
+    """State that counts as 0, such as the rounding that a compensated mean carries over."""
+    return set(range(len(step.first.outvars))) - {*step.random, *step.counters, *step.reals}
 
 
 def _first_factor(program: Program, marked: Sequence[int]) -> tuple[Any, bool]:
@@ -230,11 +236,13 @@ def _on_one_parameter(
         pairs = zip(operands, equation.invars, strict=True)
         return bind(equation, *(jnp.broadcast_to(x, var.aval.shape) for x, var in pairs))
 
-    def value(place: int) -> jax.Array | None:
+    def value(place: int) -> jax.Array | np.ndarray | None:
         if place in scalars:
             return scalars[place]
         given, aval = inputs[place], program.invars[place].aval
-        return None if given is None else jnp.reshape(given, aval.shape).astype(aval.dtype)
+        if given is None:
+            return np.zeros((), aval.dtype) if jnp.issubdtype(aval.dtype, jnp.floating) else None
+        return jnp.reshape(given, aval.shape).astype(aval.dtype)
 
     values = [value(place) for place in range(len(program.invars))]
     results = program.interpret(values, lambda x, dtype: jnp.asarray(np.array(x), dtype), apply)

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -50,7 +49,7 @@ class Reduced:
     def __init__(self, optimiser: LinearOptimiser, settings: Settings) -> None:
         self.optimiser = optimiser
         with float64_on_cpu():
-            self.coefficients = jax.device_get(optimiser.coefficients(dict(settings)))
+            self.coefficients = optimiser.coefficients(dict(settings))
         for part in (part for each in self.coefficients for part in each[:2]):
             if not np.isfinite(part).all():
                 raise InputError(

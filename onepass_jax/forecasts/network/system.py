@@ -18,6 +18,7 @@ from onepass_jax.core.errors import InputError
 from onepass_jax.forecasts.network.holding import Held, hold
 from onepass_jax.forecasts.network.optimiser import Group, groups_of
 from onepass_jax.forecasts.trace.analysis import OptimiserCode, analyse
+from onepass_jax.forecasts.trace.compiling import Compiled
 from onepass_jax.forecasts.trace.step import Clock, Settings
 from onepass_jax.methods.method import Factory, Method, as_method
 from onepass_jax.problems import Problem
@@ -100,7 +101,7 @@ class LinearOptimiser:
             first = self.step.first([*params, *jax.tree.leaves(dict(settings))])
             self._first = [np.asarray(leaf).ravel() for leaf in first]
             self.held = self._hold(self.step.first_clock(settings))
-        self.coefficients = jax.jit(self._coefficients)
+        self.coefficients = Compiled(self._coefficients, steps // 10)  # each step is a few numbers
 
     def _arrays(self, columns: Sequence[Sequence[int]]) -> np.ndarray:
         """The first values of some leaves' state: (arrays, parameters)."""
