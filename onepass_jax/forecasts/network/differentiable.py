@@ -125,7 +125,9 @@ def _with_its_gradient(reduced: Reduced, system: System) -> Compiled:
 
     value, value_and_jacobian = mapped_by_a_loop(False), mapped_by_a_loop(True)
 
-    def rule(primals: tuple[Settings], tangents: tuple[Settings]) -> tuple[FinalChange, ...]:
+    def rule(
+        primals: tuple[Settings], tangents: tuple[Settings]
+    ) -> tuple[FinalChange, FinalChange]:
         found, jacobian = value_and_jacobian(*primals)
         terms = (jnp.tensordot(jacobian[name], x, jnp.ndim(x)) for name, x in tangents[0].items())
         return found, FinalChange(*jnp.asarray(sum(terms)))

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from onepass_jax.core import tracing
+from onepass_jax.core.arrays import Traced
 from onepass_jax.forecasts.network.optimiser import Preconditioner
 from onepass_jax.forecasts.trace.step import Clock, TracedStep
 from onepass_jax.problems.models.network.model import LocalQuadratic
@@ -101,11 +102,11 @@ def _follow(
         return sizes * (1 - 2 * (t % 2))  # of both signs, for moments that are centred
 
     def of_all(t: jax.Array, carry: tuple[Clock, jax.Array]) -> tuple[Clock, jax.Array]:
-        return step.tick(carry[0]), advance(*carry, typical(t, sizes))[0]
+        return step.tick(carry[0]), advance(carry[0], carry[1], typical(t, sizes))[0]
 
     late = jax.lax.fori_loop(0, _TYPICAL_STEP, of_all, (clock, moments))
     # A parameter that no row affects has a factor of 1/ε, or of infinity, and takes no step.
-    factors = advance(*late, sizes)[1]
+    factors = advance(late[0], late[1], sizes)[1]
     factors = jnp.where(jnp.isfinite(factors), factors, 0)
     if not len(watched):  # these parameters have next to no gradient
         return factors, jnp.ones(steps), jnp.zeros(steps), jnp.ones(steps), jnp.ones(steps)
@@ -113,14 +114,14 @@ def _follow(
     real /= jnp.sqrt(jnp.mean((real / own_sizes) ** 2)) + 1e-300  # a sample's is a little off
     each = jnp.arange(len(watched))
 
-    def of_watched(carry: tuple[Clock, jax.Array], t: jax.Array) -> tuple[object, jax.Array]:
+    def of_watched(carry: tuple[Clock, jax.Array], t: jax.Array) -> tuple[Traced, jax.Array]:
         gradient = real[(t + each) % len(real), each]  # other batches for each, to average more
         moments, both = advance(*carry, jnp.concatenate([typical(t, own_sizes), gradient]))
         held, true = both.reshape(2, -1)
         levels, ratios = held / factors[watched], true / held
         shares = (gradient / own_sizes) ** 2
-        found = levels.mean(), levels.var() / levels.mean() ** 2
-        found += (shares * ratios).mean(), (shares * ratios**2).mean()
+        found = [levels.mean(), levels.var() / levels.mean() ** 2]
+        found += [(shares * ratios).mean(), (shares * ratios**2).mean()]
         return (step.tick(carry[0]), moments), jnp.stack(found)
 
     start = clock, jnp.tile(moments[:, watched], 2)

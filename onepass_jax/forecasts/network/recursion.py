@@ -47,7 +47,7 @@ def follow(system: System, slots: jax.Array, count: int) -> jax.Array:
 
     def times(matrix: jax.Array, array: jax.Array) -> jax.Array:
         """Each mode has its own small matrix, on the last axis, where SIMD wants it."""
-        return sum(matrix[:, j, None] * array[j] for j in range(size))
+        return functools.reduce(jnp.add, (matrix[:, j, None] * array[j] for j in range(size)))
 
     def step(carry: tuple[jax.Array, ...], now: tuple[jax.Array, ...]) -> tuple[Traced, None]:
         (mean, covariance, found), (matrix, read_out, drift, slot) = carry, now

@@ -140,7 +140,7 @@ class LinearOptimiser:
             found = matrix[-1], read_out, jnp.hstack(parts), later[1, 0, -1], unscaled
             return later, Coefficients(*found)
 
-        def one_step(carry: tuple[Clock, list[jax.Array]], levels: jax.Array) -> tuple[Traced, ...]:
+        def one_step(carry: tuple[Clock, Traced], levels: Traced) -> tuple[Traced, Traced]:
             clocks = carry[0], self.step.tick(carry[0])
             each = zip(self.groups, levels, carry[1], strict=True)
             found = [of_group(group, clocks, level, since) for group, level, since in each]
@@ -199,4 +199,4 @@ def _build(factory: Factory, **settings: jax.Array) -> Method:
 
 def _any_loss(params: Traced, example: Traced) -> jax.Array:
     """It depends on both, so that an optimiser that reads the loss is seen to."""
-    return sum(jnp.sum(jax.tree.leaves(each)[0]).astype(float) for each in (params, example))
+    return jnp.sum(jax.tree.leaves(params)[0]) + jnp.sum(jax.tree.leaves(example)[0])

@@ -52,10 +52,10 @@ class BlockLanczos:
         diagonal = np.float64(rest) @ last.T
         self._project_out(rest, self._blocks[-2:])
         self._project_out(rest, self._blocks)
-        new = _spanning(np.float64(rest), _ROUNDING * longest).astype(np.float32)
+        new = _spanning(rest.astype(float), _ROUNDING * longest).astype(np.float32)
         # A short vector's rounding has grown with it, and is no longer normal to the basis.
         self._project_out(new, self._blocks)
-        new = _spanning(np.float64(new), 0.5)
+        new = _spanning(new.astype(float), 0.5)
         self._diagonal.append((diagonal + diagonal.T) / 2)
         self._below.append(new @ rest.T)
         self._blocks.append(new.astype(np.float32))

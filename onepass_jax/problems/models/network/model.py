@@ -127,7 +127,7 @@ class LocalQuadratic(UnknownOptimum):
             rows.shape
         )
         sums = zip(self.passes.gradients(rows, signs), signs.sum(axis=1), strict=True)
-        return sum((part - total * gradient) ** 2 for part, total in sums) / count
+        return sum(((part - total * gradient) ** 2 for part, total in sums), 0 * gradient) / count
 
     def mean_squares(self, batch_size: int) -> np.ndarray:
         """Of each entry of a batch's gradient."""

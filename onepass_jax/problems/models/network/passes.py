@@ -94,7 +94,8 @@ class Passes:
     def gradients(self, rows: np.ndarray, weights: np.ndarray) -> Iterator[np.ndarray]:
         """For each row of the two arrays, that weighted sum of those examples' gradients."""
         for sample in map(Sample, rows, weights):
-            yield sum(np.float64(self._run(_gradient, *each)) for each in self._batches(sample))
+            parts = (self._run(_gradient, *each) for each in self._batches(sample))
+            yield sum(parts, np.zeros(self._point.size))
 
     def products(self, sample: Sample, vectors: np.ndarray) -> np.ndarray:
         """Hv, for each row v."""
@@ -119,7 +120,7 @@ class Passes:
     def departures(self, sample: Sample, displacements: np.ndarray) -> Departures:
         on_device = jnp.asarray(displacements, self._point.dtype)
         found = [self._run(_departures, *each, on_device) for each in self._batches(sample)]
-        return Departures(*np.float64(np.concatenate(found, axis=-1)[..., : len(sample.rows)]))
+        return Departures(*np.concatenate(found, axis=-1, dtype=float)[..., : len(sample.rows)])
 
     def _batches(self, sample: Sample) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """All of one size, so that a pass is compiled once. Weights of 0 fill the last."""
