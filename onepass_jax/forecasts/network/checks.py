@@ -136,7 +136,10 @@ def _of_holding(reduced: Reduced, system: System, path: Path, steps: np.ndarray)
     error = (
         other.loss_change - path.loss_change + (noise / gain**2 - 1)[steps - 1] * other.from_noise
     )
-    return np.hypot(path.gap(error), unevenness[steps - 1])
+    # This share of a real step is not linear in the gradient, as in the first steps of a fresh
+    # Adam, which are signs. Its noise may lie in any direction.
+    astray = (1 - gain**2 / noise)[steps - 1] * path.from_noise
+    return np.hypot(path.gap(np.hypot(error, astray)), unevenness[steps - 1])
 
 
 def _of_the_groups(reduced: Reduced, steps: np.ndarray) -> np.ndarray:
