@@ -85,12 +85,11 @@ CASES = {
         _linear(0.1, 16) | _adaptive(3e-3, 16),
     ),
 }
-_QUICK = {"MLP from SGD": ("SGD, a tenth", "SGD, cooling", "SGD, batches of 8")}
-_QUICK["transformer"] = ("Adam, cooling", "Adam, a third")
+_QUICK = {"MLP from SGD": ("SGD, a tenth", "SGD, cooling", "SGD, batches of 8", "Adam, cooling")}
 
 
 class Outcome(NamedTuple):
-    """At each recorded step. `error` and `stderr` are shares of `size`."""
+    """At each recorded step. The last two are shares of the change, or of the noise's part."""
 
     case: str
     setting: str
