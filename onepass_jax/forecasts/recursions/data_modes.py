@@ -12,9 +12,8 @@ from onepass_jax.forecasts.closures import points
 from onepass_jax.forecasts.moments import Linearisation, StateMoments
 from onepass_jax.forecasts.recursions.affine import AffineRecursion
 from onepass_jax.forecasts.recursions.interface import Start, Step
-from onepass_jax.forecasts.trace.counters import Counters
 from onepass_jax.forecasts.trace.isotropy import on_vector
-from onepass_jax.forecasts.trace.step import Clock, TracedStep
+from onepass_jax.forecasts.trace.step import Clock, Findings, TracedStep
 from onepass_jax.problems import Problem
 
 
@@ -42,7 +41,7 @@ class DataModes(AffineRecursion):
     def init_and_optimum(self) -> np.ndarray:
         return np.stack([self._modes.init, self._modes.optimum])
 
-    def closures(self, start: Start, counters: Counters) -> list[Start]:
+    def closures(self, start: Start, findings: Findings | None) -> list[Start]:
         nonlinearity, first = self._modes.nonlinearity, start.moments
         if nonlinearity is not None:
             first = first._replace(mean=nonlinearity.start_factor * first.mean)
