@@ -4,9 +4,6 @@ After Zhang et al. (2019), "Which Algorithmic Choices Matter at Which Batch Size
 Noisy Quadratic Model". A study then checks some of the points.
 """
 
-import math
-from typing import Any, NamedTuple
-
 import jax
 import numpy as np
 import optax
@@ -17,78 +14,41 @@ from experiments.report import COLOURS, THEORY, Claim, Report, draw, legend, lis
 EIGENVALUES = 1 / np.arange(1, 9) ** 2
 PROBLEM = op.problems.gaussian_regression(EIGENVALUES, optimum=0.0, init=1.0)
 TARGET = 0.01  # of the excess risk
-NEAR, MOST_TUNINGS = 0.8, 8  # a horizon will do if its tuned risk is from NEAR to 1 times TARGET
-
-
-def for_risk(transform, read=lambda state, params: params):
-    """`op.tune` minimises a squared error. As w* = 0, this read-out's is the excess risk."""
-    scale = np.sqrt(EIGENVALUES / 2)
-    return op.Method(transform, estimate=lambda state, params: scale * read(state, params))
-
-
-def sgd(gain):
-    return for_risk(optax.sgd(gain))
 
 
 def heavy_ball(gain, momentum):
-    return for_risk(optax.sgd(gain * (1 - momentum), momentum))  # `gain` is the effective one
+    return optax.sgd(gain * (1 - momentum), momentum)  # `gain` is the effective one
 
 
 def moving_average(gain, forgetting):
-    return for_risk(op.averaged(optax.sgd(gain), forgetting=forgetting), op.averaged_params)
+    return op.averaged(optax.sgd(gain), forgetting=forgetting)
 
 
 GAINS = (0.005, 1.95)  # gradient descent is unstable from 2
 FAMILIES = {
-    "SGD": (sgd, {"gain": GAINS}),
+    "SGD": (lambda gain: optax.sgd(gain), {"gain": GAINS}),
     "momentum": (heavy_ball, {"gain": (0.005, 20.0), "momentum": (0.0, 0.95)}),
     "moving average": (moving_average, {"gain": GAINS, "forgetting": (1e-4, 0.99)}),
 }
-# The search for a horizon starts at examples / batch size + steps.
-FIRST_GUESSES = {"SGD": (3500, 24), "momentum": (3500, 8), "moving average": (620, 23)}
-
-
-class Point(NamedTuple):
-    steps: int
-    risk: float
-    tuned: Any
-
-
-def tuned_for_target(name, batch_size, horizon):
-    """The setting tuned for about the least horizon that reaches the target, by secants."""
-    factory, ranges = FAMILIES[name]
-    tried, risks = {}, {}
-    while horizon not in tried and len(tried) < MOST_TUNINGS:
-        tried[horizon] = op.tune(PROBLEM, factory, steps=horizon, batch_size=batch_size, **ranges)
-        risk = risks[horizon] = tried[horizon].forecast.squared_error[-1] / TARGET
-        if NEAR <= risk <= 1:
-            break
-        rate = 1.0 if horizon > 50 else 2.0  # of the tuned risk's fall, until it can be measured
-        if len(risks) > 1:
-            before = list(risks)[-2]
-            rate = max(0.5, math.log(risks[before] / risk) / math.log(horizon / before))
-        horizon = math.ceil(horizon * (risk / math.sqrt(NEAR)) ** (1 / rate))
-    return tried[min(horizon for horizon in risks if risks[horizon] <= 1)]
-
-
-def steps_needed(name, batch_size, guess):
-    tuned = tuned_for_target(name, batch_size, guess)
-    horizon = tuned.forecast.t[-1] // batch_size
-    steps = np.unique(np.linspace(horizon // 2, horizon, 100).astype(int))
-    risk = op.forecast(PROBLEM, tuned.method, steps=steps, batch_size=batch_size).squared_error
-    first = min(np.flatnonzero(risk <= TARGET), default=-1)  # the horizon reaches it, to rounding
-    return Point(int(steps[first]), float(risk[first]), tuned)
 
 
 def curve(name, batch_sizes):
-    examples, steps = FIRST_GUESSES[name]
-    return {size: steps_needed(name, size, examples // size + steps) for size in batch_sizes}
+    """The method that is tuned to reach the target in the fewest steps, by batch size."""
+    factory, ranges = FAMILIES[name]
+    found = op.critical_batch_size(
+        PROBLEM, factory, target=TARGET, batch_sizes=batch_sizes, **ranges
+    )
+    return dict(zip(batch_sizes, found.tuned, strict=True))
+
+
+def steps_of(tuned):
+    return int(tuned.forecast.t[-1] // tuned.forecast.batch_size)
 
 
 def checked(curves, size, runs):
     """Each method's measured excess risk and its standard error, after the forecast steps."""
     methods = {
-        name: op.Method(points[size].tuned.method.transform, steps=points[size].steps)
+        name: op.Method(points[size].method.transform, steps=steps_of(points[size]))
         for name, points in curves.items()
     }
     options = {"runs": runs, "batch_size": size, "forecast": False}
@@ -105,17 +65,17 @@ def run(quick: bool) -> Report:
     studied = [small] if quick else [small, 16, large]
     runs = 512 if quick else 2048
     measured, stderr = np.transpose([checked(curves, size, runs) for size in studied])
-    forecast = np.array([[points[size].risk for size in studied] for points in curves.values()])
+    forecast = np.array(
+        [[points[size].forecast.excess_risk[-1] for size in studied] for points in curves.values()]
+    )
     gaps = np.abs(measured - forecast) / stderr
-    steps = {name: {size: p.steps for size, p in curves[name].items()} for name in curves}
+    steps = {name: {size: steps_of(p) for size, p in curves[name].items()} for name in curves}
 
     figure, (needed, gains, check) = panels(3)
     for i, (name, points) in enumerate(curves.items()):
         style = THEORY | {"color": COLOURS[i], "marker": ".", "label": name}
         needed.plot(list(points), list(steps[name].values()), **style)
-        gains.plot(
-            list(points), [p.tuned.hyperparameters["gain"] for p in points.values()], **style
-        )
+        gains.plot(list(points), [p.hyperparameters["gain"] for p in points.values()], **style)
         shifted = np.array(studied) * 1.2 ** (i - 1)
         draw(check, shifted, measured[i] / forecast[i], stderr[i] / forecast[i], label=name, ls="")
     perfect = steps["SGD"][small] * small / np.array(sizes)
@@ -156,7 +116,7 @@ def run(quick: bool) -> Report:
             f"the largest of {gaps.size} gaps is {gaps.max():.1f} standard errors",
         ),
     }
-    settings = {name: [p.tuned.hyperparameters for p in curves[name].values()] for name in curves}
+    settings = {name: [p.hyperparameters for p in curves[name].values()] for name in curves}
     numbers = {"steps": steps, "hyperparameters": settings, "studied": studied}
     numbers |= {"forecast": forecast, "measured": measured, "stderr": stderr}
     return Report(figure, claims, numbers)

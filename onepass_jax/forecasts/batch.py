@@ -65,6 +65,8 @@ def batch_forecast(problem: Problem, steps: Sequence[int], batch_size: int) -> E
         efficient_limit=limit,
         stable=True,
         reason=reason,
+        risk_rate=1.0,
+        risk_limit=float(np.sum(problem.hessian * problem.efficient_covariance) / 2),
         paths=0 if curve is not None else 2 * _DATA_SETS,
     )
     later = t[-1] * 2.0 ** np.arange(1, 32)

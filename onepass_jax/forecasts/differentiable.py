@@ -3,7 +3,7 @@
 import contextlib
 import weakref
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, cast
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -11,35 +11,21 @@ import numpy as np
 import optax
 from jax.typing import ArrayLike
 
-from onepass_jax.core.arrays import PyTree, Traced
+from onepass_jax.core.arrays import PyTree
 from onepass_jax.core.errors import InputError, check_count
-from onepass_jax.forecasts.dynamics import Dynamics, effect_at, traced_recursion
+from onepass_jax.forecasts.dynamics import Dynamics, traced_recursion
 from onepass_jax.forecasts.horizon import last_step
 from onepass_jax.forecasts.leaps.in_jax import leap_to
-from onepass_jax.forecasts.moments import Effect, StateMoments
 from onepass_jax.forecasts.network.differentiable import final_change
 from onepass_jax.forecasts.network.forecast import is_network
-from onepass_jax.forecasts.recursions.interface import Recursion, Start
+from onepass_jax.forecasts.recursions.interface import Recursion
 from onepass_jax.forecasts.trace.counters import Counters
-from onepass_jax.forecasts.trace.schedules import are_smooth
-from onepass_jax.forecasts.trace.step import Clock, Settings
-from onepass_jax.forecasts.trajectory import BLOWN_UP
+from onepass_jax.forecasts.trace.step import Settings
+from onepass_jax.forecasts.traced_cycles import FinalError, TracedCycles
 from onepass_jax.methods.method import Factory, as_method
 from onepass_jax.methods.resuming import resumed_factory
 from onepass_jax.problems import Problem
 from onepass_jax.problems.problem import require_problem
-
-
-class FinalError(NamedTuple):
-    """What a differentiable forecast returns. It is a pytree of JAX scalars.
-
-    Attributes:
-        squared_error: E|u|² at the horizon, where u = w − w*.
-        excess_risk: E u'Hu/2 there.
-    """
-
-    squared_error: jax.Array
-    excess_risk: jax.Array
 
 
 def differentiable_forecast(
@@ -176,7 +162,9 @@ def _compiled(
         dtype = jax.dtypes.canonicalize_dtype(float)
         with jax.enable_x64(True):
             wide = {name: jnp.asarray(value, jnp.float64) for name, value in settings.items()}
-            found = _TracedCycles(recursion, counters, recursion.first_moments(wide)).after(steps)
+            found = TracedCycles(recursion, counters, recursion.first_moments(wide)).after(
+                steps, leap_to
+            )
             return FinalError(*(x.astype(dtype) for x in found))
 
     @_one_by_one
@@ -200,46 +188,3 @@ def _one_by_one(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
     """Compiled, and mapped by a loop: each setting has leaps of its own."""
     compiled = jax.jit(function)
     return jax.jit(jax.custom_batching.sequential_vmap(lambda *arguments: compiled(*arguments)))
-
-
-class _TracedCycles(NamedTuple):
-    """An exact recursion from a start that may be traced, as `leap_to` takes it."""
-
-    recursion: Recursion
-    counters: Counters
-    start: Start
-
-    def after(self, steps: int) -> FinalError:
-        cycles, rest = divmod(steps, self.counters.period)
-        now = leap_to(self, self.start.moments, self.start.origin, cycles)
-        if rest:
-            now = now.plus(self._steps(now, jnp.asarray(steps - rest), rest).change)
-        errors = self.recursion.read_out(self.start, self._clock(jnp.asarray(steps), now), now)
-        found = errors.squared_error, errors.excess_risk
-        is_lost = self.has_blown_up(now) | jnp.isnan(errors.squared_error)
-        return FinalError(*(jnp.where(is_lost, jnp.inf, x) for x in found))
-
-    def cycle(self, now: StateMoments, time: Traced) -> Effect:
-        return self._steps(now, time * self.counters.period, self.counters.period)
-
-    def is_smooth(self, first: Traced, last: Traced, reals: Traced, last_reals: Traced) -> Traced:
-        clock = jax.lax.stop_gradient(self.start.clock._replace(reals=reals))
-        return are_smooth(self.recursion.survey, self.counters, clock, first, last, last_reals)
-
-    def has_blown_up(self, now: StateMoments) -> Traced:
-        ceiling = BLOWN_UP * self.recursion.error_scale(self.start)
-        return jnp.logical_not(self.recursion.point_error(now) <= ceiling)
-
-    def _steps(self, now: StateMoments, first: Traced, count: int) -> Effect:
-        def step(at: StateMoments, index: Traced) -> Effect:
-            effect = effect_at(self.recursion, self.start, self._clock(first + index, at))(at)
-            return jax.tree.map(jnp.asarray, effect)
-
-        def one_more(index: Traced, effect: Effect) -> Effect:
-            return effect.then(step(now.plus(effect.change), index))
-
-        effect = step(now, jnp.asarray(0))
-        return jax.lax.fori_loop(1, count, one_more, effect) if count > 1 else effect
-
-    def _clock(self, step: Traced, now: StateMoments) -> Clock:
-        return Clock(self.counters.after(step), now.reals, self.start.clock.settings)

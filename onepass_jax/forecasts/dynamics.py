@@ -13,7 +13,7 @@ import numpy as np
 
 from onepass_jax.core.errors import InputError, check_count
 from onepass_jax.forecasts import moments
-from onepass_jax.forecasts.moments import Effect, Slope, StateMoments
+from onepass_jax.forecasts.moments import Effect, Errors, Slope, StateMoments
 from onepass_jax.forecasts.recursions import recursion_for, require_forecastable
 from onepass_jax.forecasts.recursions.interface import Recursion, Start
 from onepass_jax.forecasts.trace.analysis import OptimiserCode, analyse
@@ -62,6 +62,14 @@ class Dynamics:
             return self.recursion.closures(self.start, self.findings)
 
     @property
+    def first_errors(self) -> Errors:
+        """Of the parameters, before any step."""
+        recursion, mean = self.recursion, self.start.moments.mean
+        error, h = mean.ravel()[recursion.traced.point], recursion.hessian
+        risk = error @ (h * error if recursion.blocked else h @ error) / 2
+        return Errors(error @ error, np.zeros(()), np.abs(risk))
+
+    @property
     def typical_work(self) -> float:
         """About how many multiplications a whole forecast takes."""
         closures, paths = 1 if self.recursion.exact else 2, self.recursion.paths
@@ -78,6 +86,7 @@ class MethodTracer:
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
         self._shared: dict[Hashable, Recursion | None] = {}
+        self._factories: list[Factory] = []  # kept alive, so that no other gets one's id
 
     def dynamics(
         self,
@@ -92,6 +101,7 @@ class MethodTracer:
             kinds = ((name, np.shape(x), np.result_type(x)) for name, x in settings.items())
             key = id(factory), batch_size, warm_start, *kinds
             if key not in self._shared:
+                self._factories.append(factory)
                 try:
                     self._shared[key] = traced_recursion(
                         self.problem, factory, settings, batch_size, warm_start

@@ -25,10 +25,12 @@ from onepass_jax.forecasts.uncertainty import (
 )
 from onepass_jax.theory import work
 
-_MOST_EVALUATIONS = 200_000  # of a step: a minute or so on the smallest problem
+# Of a step: a minute or so on the smallest problem.
+_MOST_EXACT_EVALUATIONS, _MOST_APPROXIMATE_EVALUATIONS = 200_000, 12_000
 MOST_WORK = 2e12  # multiplications: some minutes
 # Of the leaps. The first keeps the errors below 0.1%, and the second well below the closure's own.
 _EXACT_TOLERANCE, _APPROXIMATE_TOLERANCE = 7e-4, 4e-2
+_IN_A_SEARCH = 6e-3  # which halves the leaps, and leaves errors of a tenth of a per cent or so
 
 _CLOSURES_DIFFER = "two approximations differ by {}, as where the gain or the error is large"
 _PATHS_DIFFER = (
@@ -58,7 +60,9 @@ def errors_of(dynamics: Dynamics, steps: Sequence[int]) -> Errors:
     if dynamics.recursion.traced.starts_from_paths:
         check = _path_check(dynamics, own)
         start = check.starts(check.first_steps)[0] if check else start
-    return _Follower(dynamics, start, check, MOST_WORK).through(own)
+    follower = _Follower(dynamics, start, check, MOST_WORK)
+    follower.trajectory.leaper.tolerance = max(follower.trajectory.leaper.tolerance, _IN_A_SEARCH)
+    return follower.through(own)
 
 
 def extrapolate(
@@ -102,7 +106,8 @@ class _Follower:
         self, dynamics: Dynamics, start: Start, check: PathCheck | None, most_work: float
     ) -> None:
         recursion, self._check, self.start = dynamics.recursion, check, start
-        evaluations = min(_MOST_EVALUATIONS, 2 * most_work / recursion.work)
+        most = _MOST_EXACT_EVALUATIONS if recursion.exact else _MOST_APPROXIMATE_EVALUATIONS
+        evaluations = min(most, 2 * most_work / recursion.work)
         tolerance = _EXACT_TOLERANCE if recursion.exact else _APPROXIMATE_TOLERANCE
         self.trajectory = MomentTrajectory(dynamics, start, tolerance, evaluations)
 
@@ -135,8 +140,10 @@ def _from_starts(
     followers = [_Follower(dynamics, start, check, most_work) for start in starts]
     curves = [each.through(merged, late[:1].tolist(), begun) for each in followers]
 
-    least = NO_ERROR * dynamics.scale
-    floor = Errors(*np.array([0, least, least * np.abs(recursion.hessian).max()]))
+    floor = Errors(
+        *NO_ERROR * np.nanmax([*np.transpose(curves[0]), dynamics.first_errors], axis=0) + 1e-300
+    )
+    least = float(floor.squared_error)
     errors, *others = (_at(curve, merged, ordered) for curve in curves)
     checks = [Check(relative_gap(errors, other, floor), _CLOSURES_DIFFER) for other in others]
     keeps_record = bool(dynamics.findings and dynamics.findings.keeps_record)
@@ -179,6 +186,7 @@ def _from_starts(
                 raise
             far = []
     law, limit_uncertainty = far_future.agreed_law([each.law for each in far])
+    risk_law, _ = far_future.agreed_law([each.risk_law for each in far])
     found = Forecast(
         problem=recursion.problem.name,
         batch_size=recursion.batch_size,
@@ -194,6 +202,8 @@ def _from_starts(
         efficient_limit=recursion.problem.efficient_limit,
         stable=bool(far) and (check is None or check.is_bounded),
         reason=reason,
+        risk_rate=risk_law and risk_law.rate,
+        risk_limit=risk_law and risk_law.limit,
         paths=check.paths.count if check else 0,
         paths_until=begun and (begun + recursion.traced.warm_start) * recursion.batch_size,
     )

@@ -29,6 +29,7 @@ _EXACT_EFFORT, _APPROXIMATE_EFFORT = _Effort(3e-3, 2500), _Effort(4e-2, 400)
 class FarFuture(NamedTuple):
     squared_error: np.ndarray  # empty if it could not be followed to the end
     law: Law | None
+    risk_law: Law | None = None
 
 
 UNKNOWN = FarFuture(np.zeros(0), None)
@@ -62,15 +63,22 @@ def look_ahead(
     _require_stable_end(trajectory, dynamics, int(later[-1]))
     errors = Errors(*map(np.concatenate, zip(*found, strict=True)))
     is_sampling_error = 0.01 * errors.variance[-1] < errors.squared_bias[-1] < recursion.resolution
-    if len(later) < 7 or is_sampling_error or asymptote.is_still_forgetting(*slopes):
+    if len(later) < 7 or is_sampling_error:
         return FarFuture(errors.squared_error, None)
+    t, least = later * float(recursion.batch_size), NO_ERROR * errors.excess_risk.max()
+    risk = np.where(errors.excess_risk > least, errors.excess_risk, 0)[-7::2]
+    risk_law = asymptote.settled_law(t[-7::2], 0 * risk, risk)
+    if asymptote.is_still_forgetting(*slopes):
+        # Flat directions that stand still would pass for a limit, but not for a power of t.
+        return FarFuture(
+            errors.squared_error, None, risk_law if risk_law and risk_law.rate else None
+        )
     # A step that is below the rounding of the parameters is lost, which leaves a bias.
     rounding = np.sum(dynamics.start.origin**2) * (1e-15 * (1 if recursion.exact else later)) ** 2
     bias = np.where(errors.squared_bias > rounding + 1e-6 * errors.variance, errors.squared_bias, 0)
     variance = np.where(errors.variance > NO_ERROR * trajectory.scale, errors.variance, 0)
-    t = later * float(recursion.batch_size)
     law = asymptote.settled_law(t[-7::2], bias[-7::2], variance[-7::2])
-    return FarFuture(errors.squared_error, law)
+    return FarFuture(errors.squared_error, law, risk_law)
 
 
 def _require_stable_end(trajectory: MomentTrajectory, dynamics: Dynamics, last_step: int) -> None:

@@ -40,6 +40,8 @@ class Forecast:
         paths: How many short runs of its own it took, to check itself. 0 if `exact`.
         paths_until: Up to this t, its numbers are the means of those runs, from which its recursion
             then starts. It is 0 where the recursion can take the first steps.
+        risk_rate: As `rate`, for the excess risk.
+        risk_limit: As `limit`, for the excess risk.
 
     Examples:
         >>> import optax, onepass_jax as op
@@ -64,6 +66,8 @@ class Forecast:
     reason: str | None = None
     paths: int = 0
     paths_until: int = 0
+    risk_rate: float | None = None
+    risk_limit: float | None = None
 
     def __repr__(self) -> str:
         return str(self.summary())
@@ -83,7 +87,10 @@ class Forecast:
         title += f", tr H⁻¹GH⁻¹ = {number(self.efficient_limit)}"
         rows = [row[:-1] for row in rows] if self.exact else rows
         return Table.of(
-            title, rows, text=(), notes=[self._fate(), *filter(None, [self._paths(), self.reason])]
+            title,
+            rows,
+            text=(),
+            notes=[self._fate(), *filter(None, [self._fate_of_risk(), self._paths(), self.reason])],
         )
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
@@ -102,6 +109,11 @@ class Forecast:
         if is_power_of_ten.sum() >= 2:
             return np.union1d(places[is_power_of_ten], places[-1:])
         return np.linspace(0, places[-1], _MOST_ROWS).astype(int)
+
+    def _fate_of_risk(self) -> str:
+        if self.risk_rate is None or self.risk_limit is None:
+            return ""
+        return f"The excess risk tends to {power_law(self.risk_rate, self.risk_limit)}."
 
     def _paths(self) -> str:
         if self.paths_until:

@@ -57,7 +57,8 @@ class MomentTrajectory:
     ) -> None:
         self._recursion, self._counters, self._start = dynamics.recursion, dynamics.counters, start
         self.evaluations_left, self.period = evaluations, dynamics.counters.period
-        first = start.moments, start.origin, tolerance, start.step // self.period
+        floor = self._recursion.least_error(dynamics.start)
+        first = start.moments, start.origin, floor, tolerance, start.step // self.period
         self.leaper = Leaper(self._counted_cycle, self.is_smooth, *first)
         self.scale = dynamics.scale
         self._previous_error = self.scale

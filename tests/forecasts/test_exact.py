@@ -248,7 +248,7 @@ def test_leaps_reach_what_single_steps_do(gain, power, feedback, steps):
     now = first = StateMoments(np.ones(1), np.zeros((1, 1)), np.zeros(0))
     for time in range(steps):
         now = now.plus(effect(now, time).change)
-    leaper = Leaper(effect, lambda *_: True, first, np.zeros(1), tolerance=7e-4)
+    leaper = Leaper(effect, lambda *_: True, first, np.zeros(1), 1e-18, tolerance=7e-4)
     assert sum(1 for _ in leaper.strides(steps)) < 300
     error = now.mean**2 + now.covariance
     assert leaper.now.mean**2 + leaper.now.covariance == pytest.approx(error, rel=1e-3)

@@ -138,3 +138,15 @@ def test_a_study_follows_the_forecast(problem):
     runs = op.study(problem, methods, steps=500, runs=1024, key=jax.random.key(0))["it"]
     gaps = np.abs(runs.excess_risk - runs.forecast.excess_risk)
     assert np.all(gaps < 4.5 * runs.excess_risk_stderr)
+
+
+@slow
+def test_an_optimum_far_along_flat_directions_spoils_no_risk():
+    """Here |w*|² is 10²⁴, and nearly all the risk is in the first hundred directions."""
+    steps, j = 5000, np.arange(1.0, 3001)
+    h, squares = j**-4, j**1.8
+    for gain in 0.5 * (1 - np.arange(steps) / steps):
+        squares = (1 - gain * h) ** 2 * squares + gain**2 * h * (1 + h * squares + h @ squares)
+    problem = op.problems.power_law(10**9, capacity=4.0, source=0.3)
+    found = op.forecast(problem, optax.sgd(optax.linear_schedule(0.5, 0, steps)), steps=[steps])
+    assert found.excess_risk[0] == pytest.approx(h @ squares / 2, rel=0.005)

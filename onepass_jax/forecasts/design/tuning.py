@@ -2,34 +2,37 @@
 
 import dataclasses
 import math
-import numbers
-from collections.abc import Callable, Mapping
-from typing import NamedTuple, cast
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 import optax
-import scipy.optimize
-import scipy.stats
 
-from onepass_jax.core.errors import InputError, check_choice, check_count
+from onepass_jax.core.errors import InputError, check_count
 from onepass_jax.core.formatting import number
-from onepass_jax.forecasts.dynamics import Dynamics, MethodTracer
-from onepass_jax.forecasts.extrapolation import errors_of, extrapolate
-from onepass_jax.forecasts.horizon import last_step, reported_steps
-from onepass_jax.forecasts.network.forecast import forecast_network, is_network
-from onepass_jax.forecasts.network.result import NetworkForecast
+from onepass_jax.forecasts.design import search
+from onepass_jax.forecasts.design.objective import (
+    LABELS,
+    Budget,
+    Objective,
+    Quantity,
+    as_factory,
+    quantity_of,
+    require_arguments,
+    told,
+)
+from onepass_jax.forecasts.design.ranges import Range, Ranges, names_at_edge, ranges_of, settings_at
+from onepass_jax.forecasts.dynamics import MethodTracer
 from onepass_jax.forecasts.result import Forecast
-from onepass_jax.forecasts.trajectory import TooSlowError, UnstableError
 from onepass_jax.methods.method import Factory, Method, as_method
-from onepass_jax.methods.resuming import resumed_factory
 from onepass_jax.problems import Problem
 from onepass_jax.problems.problem import require_problem
-from onepass_jax.transforms import optimizers
+from onepass_jax.theory import work
 
-_STANDARD_FACTORIES = {"sgd": optimizers.sgd, "asgd": optimizers.asgd}
-_SCATTERED = 8  # settings for each hyperparameter, before the best is refined
-_REFINEMENTS = 25  # at most, for each hyperparameter
 _CANDIDATES = 12  # the best settings are checked in turn, until one's forecast can be trusted
+_GUIDED_FROM = 3  # ranges; with fewer, compiling the gradient takes longer than the whole search
+_GUIDE_ERROR = 0.05  # beyond this, the guide has missed something, such as a pulse
+_BATCH_SIZES = 10  # that a search typically tries
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -38,7 +41,8 @@ class Tuned:
 
     Attributes:
         hyperparameters: The best setting, by name.
-        method: What the factory makes of it, to give to `study`.
+        method: What the factory makes of it, to give to `study`. If the batch size was tuned, it is
+            a `Method` that has that size.
         forecast: Its `Forecast`.
         at_edge: The names whose best value is an end of their range. A wider one may do better.
 
@@ -55,43 +59,29 @@ class Tuned:
     at_edge: tuple[str, ...]
 
     def __repr__(self) -> str:
-        setting = ", ".join(f"{name}={value:.4g}" for name, value in self.hyperparameters.items())
-        if isinstance(self.forecast, NetworkForecast):
-            error = f"loss change {number(self.forecast.loss_change[-1])}"
-        else:
-            error = f"MSE {number(self.forecast.squared_error[-1])}"
+        return f"<Tuned {self._described()}>"
+
+    def _described(self) -> str:
+        setting = ", ".join(
+            f"{name}={number(x) if x % 1 else int(x)}" for name, x in self.hyperparameters.items()
+        )
+        errors = ", ".join(
+            f"{label} {number(getattr(self.forecast, name)[-1])}"
+            for name, label in LABELS.items()
+            if hasattr(self.forecast, name)
+        )
         edge = f"; at the end of its range: {', '.join(self.at_edge)}" if self.at_edge else ""
-        return f"<Tuned {setting}: {error} at t = {self.forecast.t[-1]:,}{edge}>"
+        return f"{setting}{': ' * bool(setting)}{errors} at t = {self.forecast.t[-1]:,}{edge}"
 
-
-class _Range(NamedTuple):
-    low: float
-    high: float
-    is_whole: bool
-
-    @classmethod
-    def of(cls, name: str, given: object) -> "_Range":
-        ends = list(given) if isinstance(given, tuple | list | np.ndarray) else []
-        are_numbers = all(isinstance(end, numbers.Real) and math.isfinite(end) for end in ends)
-        if len(ends) != 2 or not are_numbers or not ends[0] < ends[1]:
-            raise InputError(
-                f"tune needs {name} as a range (low, high) of two finite numbers, but got "
-                f"{given!r}. Put a fixed value in the factory, as with functools.partial."
-            )
-        is_whole = all(isinstance(end, numbers.Integral) for end in ends) and ends[1] - ends[0] > 1
-        return cls(float(ends[0]), float(ends[1]), is_whole)
-
-    def at(self, share: float) -> float:
-        low, high = self.low, self.high
-        if low >= 0 and 0.9 <= high < 1 and (low == 0 or low >= 0.1):  # a momentum or a decay
-            value = 1 - (1 - low) * ((1 - high) / (1 - low)) ** share
-        elif low > 0:
-            value = low * (high / low) ** share
-        elif low == 0 and self.is_whole:
-            value = (high + 1) ** share - 1
-        else:
-            value = low + (high - low) * share
-        return round(value) if self.is_whole else min(max(float(value), low), high)
+    def with_batch_size(self, size: int, within: Range | None) -> "Tuned":
+        """As the result of a search in which the batch size varied."""
+        is_at_edge = within is not None and size in (within.high, within.low) and size > 1
+        return dataclasses.replace(
+            self,
+            hyperparameters={**self.hyperparameters, "batch_size": size},
+            method=dataclasses.replace(as_method(self.method), batch_size=size),
+            at_edge=self.at_edge + ("batch_size",) * is_at_edge,
+        )
 
 
 def tune(
@@ -99,28 +89,37 @@ def tune(
     factory: Factory | str,
     *,
     steps: int | None = None,
-    batch_size: int = 1,
+    batch_size: int | tuple[int, int] = 1,
     examples: int | None = None,
+    minimize: Quantity | None = None,
     state: optax.OptState | None = None,
     **ranges: tuple[float, float],
 ) -> Tuned:
-    """The hyperparameters whose forecast squared error is least after `steps`.
+    """The hyperparameters whose forecast error is least at a horizon.
 
-    It scatters settings over the ranges, and refines the best by Nelder and Mead's method, so it
-    finds a local minimum. Unstable settings are passed over, as are those whose forecast cannot
-    be trusted. For a network it minimises `loss_change`.
+    It scatters settings over the ranges and refines the best, so it finds a local minimum. From
+    three ranges on it follows the gradient, where the forecast is exact. Unstable settings are
+    passed over, as are those whose forecast cannot be trusted.
 
     Args:
         problem: What to estimate.
         factory: Takes the hyperparameters by name, and returns a transform or a `Method`. If it
-            does not branch on them, it is compiled once for all settings. The names `"sgd"` and
-            `"asgd"` stand for `op.sgd` and `op.asgd`.
+            does not branch on them, it is compiled once for all settings. It also gets `steps` and
+            `batch_size`, if it names them. `"sgd"` and `"asgd"` stand for `op.sgd` and `op.asgd`.
         steps: The horizon. The default is the `Method`'s own.
-        batch_size: The examples in a step, unless the `Method` has its own.
+        batch_size: The examples in a step, unless the `Method` has its own. With `examples`, it
+            may be a range.
         examples: In place of `steps`: where t ends, whatever the batch size.
+        minimize: `"squared_error"`, the default, or `"excess_risk"`. A network has only
+            `"loss_change"`.
         state: The optimiser's state to go on from, as for `forecast`.
-        **ranges: `(low, high)` for each hyperparameter. A positive range is searched on a log
-            scale. Two ints ask for whole numbers.
+        **ranges: `(low, high)` for each of up to 40 hyperparameters. Two ints ask for whole
+            numbers. A positive range is searched on a log scale, and any other on a linear one.
+            Between 0 and 1, it is the logarithm of x/(1 − x), or of 1 − x if low is 0, which
+            resolves a momentum near 1 as well as a small gain.
+
+    Raises:
+        InputError: If a range is empty, no setting is stable, or it would take over an hour.
 
     Examples:
         >>> import optax, onepass_jax as op
@@ -128,121 +127,141 @@ def tune(
         >>> round(best.hyperparameters["learning_rate"], 2)
         0.05
     """
-    if not ranges:
+    is_range = isinstance(batch_size, tuple | list)
+    if not ranges and not is_range:
         raise InputError("tune needs a range, as in tune(problem, optax.sgd, learning_rate=(…)).")
     tracer = MethodTracer(require_problem(problem, "tune"))
-    build, batch_size = _as_factory(factory), check_count("batch_size", batch_size)
-    scales = {name: _Range.of(name, given) for name, given in ranges.items()}
-    errors: dict[tuple[float, ...], float] = {}
-    going_on = resumed_factory(build, state)
+    quantity = quantity_of(tracer.problem, minimize)
+    tuner = Tuner(tracer, as_factory(factory), quantity, ranges_of(ranges), state)
+    with work.shown("Search", unit=" steps"):
+        if not is_range:
+            return tuner.at(Budget(steps, examples, check_count("batch_size", batch_size)))
+        if examples is None or steps is not None:
+            raise InputError(
+                "For a given number of steps, the largest batch is always the best. To tune the "
+                "batch size, give examples= in place of steps=."
+            )
+        sizes = batch_sizes_of(batch_size, check_count("examples", examples))
+        size = tuner.best_batch_size(examples, sizes, sizes.low)
+        return tuner.at(Budget(None, examples, size)).with_batch_size(size, sizes)
 
-    def method_at(values: tuple[float, ...]) -> tuple[Method, int, int]:
-        """With its batch size and its horizon."""
-        method = as_method(going_on(**dict(zip(scales, values, strict=True))))
-        size = method.batch_size_or(batch_size)
-        return (
-            method,
-            size,
-            last_step(method.steps if steps is examples is None else steps, examples, size),
-        )
 
-    def prepared(values: tuple[float, ...]) -> tuple[Dynamics, int]:
-        """The dynamics of a setting, and its horizon."""
-        method, size, horizon = method_at(values)
-        return tracer.dynamics(
-            method, size, going_on, dict(zip(scales, values, strict=True))
-        ), horizon
+def batch_sizes_of(given: object, examples: int) -> Range:
+    sizes = Range.of("batch_size", given)
+    low, high = (check_count("batch_size", end) for end in given)  # type: ignore[attr-defined]
+    if low > examples:
+        raise InputError(f"batch_size begins at {low:,}, which is more than {examples:,} examples.")
+    return sizes._replace(high=min(high, examples))
 
-    def tuned(values: tuple[float, ...], found: Forecast) -> Tuned:
-        best = dict(zip(scales, values, strict=True))
-        at_edge = tuple(
-            name
-            for name, scale in scales.items()
-            if not scale.at(0.005) < best[name] < scale.at(0.995)
-        )
-        return Tuned(best, build(**best), found, at_edge)
 
-    if is_network(tracer.problem):
-        return tuned(*_least_change(tracer.problem, list(scales.values()), method_at))
+class _Searched(NamedTuple):
+    objective: Objective
+    factory: Factory
+    values: dict[tuple[float, ...], float]  # of each point of the cube that was tried
 
-    def log_error(shares: np.ndarray) -> float:
-        values = tuple(scale.at(x) for scale, x in zip(scales.values(), shares, strict=True))
-        if values not in errors:
+
+class Tuner:
+    """Tunes one factory on one problem, at budget after budget, each from the last one's best.
+
+    Attributes:
+        searches: How many more are to come, for the limit on the work.
+    """
+
+    def __init__(
+        self,
+        tracer: MethodTracer,
+        factory: Factory,
+        quantity: Quantity,
+        ranges: Ranges,
+        state: optax.OptState | None = None,
+    ) -> None:
+        self.tracer, self.quantity, self.searches = tracer, quantity, 1
+        self._factory, self._ranges, self._state = factory, ranges, state
+        self._near: np.ndarray | None = None
+        self._searched: dict[Budget, _Searched] = {}
+
+    def least(self, budget: Budget) -> float:
+        """The least value that a search finds, with no check of it."""
+        return min(self._search(budget).values.values())
+
+    def at(self, budget: Budget) -> Tuned:
+        """The best setting whose forecast can be trusted."""
+        objective, factory, values = self._search(budget)
+        refusal = f"No setting that was tried is stable and has a forecast. {objective.refusal}"
+        finite = sorted((x for x in values if values[x] < math.inf), key=values.__getitem__)
+        for shares in finite[:_CANDIDATES]:
+            settings = settings_at(self._ranges, np.array(shares))
             try:
-                dynamics, horizon = prepared(values)
-                errors[values] = float(errors_of(dynamics, [horizon]).squared_error[0])
-            except (UnstableError, TooSlowError):
-                errors[values] = math.inf
-        return math.log(errors[values] + 1e-300) if errors[values] < math.inf else 1e3
-
-    _search(log_error, len(scales))
-    refusal = "Every setting that was tried is unstable. Lower the range of the gain."
-    for values in sorted((x for x in errors if errors[x] < math.inf), key=errors.__getitem__)[
-        :_CANDIDATES
-    ]:
-        try:
-            dynamics, horizon = prepared(values)
-            found = extrapolate(dynamics, reported_steps(horizon, None, 1)).forecast
-        except InputError as error:
-            refusal = f"The best settings have no forecast. {error}"
-            continue
-        return tuned(values, found)
-    raise InputError(refusal)
-
-
-def _least_change(
-    problem: Problem,
-    scales: list[_Range],
-    method_at: Callable[[tuple[float, ...]], tuple[Method, int, int]],
-) -> tuple[tuple[float, ...], Forecast]:
-    """Of a network. Every setting is checked, as the model is most hopeful where it gives way."""
-    found: dict[tuple[float, ...], NetworkForecast] = {}
-    refusals: dict[tuple[float, ...], str | None] = {}
-
-    def change(shares: np.ndarray) -> float:
-        values = tuple(scale.at(x) for scale, x in zip(scales, shares, strict=True))
-        if values not in found and values not in refusals:
-            method, size, horizon = method_at(values)
-            try:
-                each = forecast_network(problem, method, size, reported_steps(horizon, None, 1))
+                found = objective.forecast(settings)
             except InputError as error:
-                refusals[values] = str(error)
-            else:
-                if np.isnan(each.loss_change[-1]):
-                    refusals[values] = each.reason
-                else:
-                    found[values] = each
-        if values in refusals:
-            return 1e3
-        return math.asinh(found[values].loss_change[-1] / (1e-3 * abs(found[values].loss) or 1))
+                refusal = f"The best settings have no forecast. {error}"
+                continue
+            return Tuned(
+                settings, factory(**settings), found, names_at_edge(self._ranges, settings)
+            )
+        raise InputError(refusal)
 
-    _search(change, len(scales))
-    if not found:
-        raise InputError(f"No setting that was tried has a forecast. {refusals[min(refusals)]}")
-    best = min(found, key=lambda values: found[values].loss_change[-1])
-    return best, cast(Forecast, found[best])
+    def best_batch_size(self, examples: int, sizes: Range, near: float) -> int:
+        self.searches *= _BATCH_SIZES if not self._searched else 1
 
+        def least(size: int) -> float:
+            return self.least(Budget(None, examples, size))
 
-def _as_factory(factory: Factory | str) -> Factory:
-    if isinstance(factory, str):
-        return _STANDARD_FACTORIES[check_choice("method to tune", factory, _STANDARD_FACTORIES)]
-    if not callable(factory):
-        raise InputError(
-            "tune needs a function that makes a transform or a Method from hyperparameters, such "
-            f"as optax.sgd, but got a {type(factory).__name__}, which has none left to choose."
-        )
-    return factory
+        return search.over_whole_numbers(least, int(sizes.low), int(sizes.high), near)
 
+    def _search(self, budget: Budget) -> _Searched:
+        if budget in self._searched:
+            return self._searched[budget]
+        ranges, size = self._ranges, len(self._ranges)
+        steps = budget.steps or (budget.examples and budget.examples // budget.batch_size)
+        facts = {"steps": steps, "batch_size": budget.batch_size}
+        factory = told(self._factory, **{k: x for k, x in facts.items() if k not in ranges})
+        require_arguments(factory, ranges)
+        objective = Objective(self.tracer, factory, self.quantity, budget, self._state)
+        middle = settings_at(ranges, np.full(size, 0.5))
+        objective.require_time(middle, self.searches * search.evaluations(size))
+        values: dict[tuple[float, ...], float] = {}
+        by_setting: dict[tuple[float, ...], float] = {}
 
-def _search(cost: Callable[[np.ndarray], float], size: int) -> None:
-    """Over the unit cube. `cost` remembers what it has seen."""
-    scattered = scipy.stats.qmc.Halton(size, scramble=False).random(_SCATTERED * size)
-    best = min(scattered, key=cost)
-    for reach in (0.12, 0.04)[:size]:  # a simplex may collapse against an edge, so it starts anew
-        towards_middle = np.diag(np.where(best < 0.5, reach, -reach))
-        options: dict[str, object] = {"initial_simplex": np.vstack([best, best + towards_middle])}
-        options |= {"maxfev": _REFINEMENTS * size, "xatol": 4e-3, "fatol": 1e-3}
-        bounds = [(0, 1)] * size
-        best = scipy.optimize.minimize(
-            cost, best, method="Nelder-Mead", bounds=bounds, options=options
-        ).x
+        def cost(shares: np.ndarray) -> float:
+            settings = settings_at(ranges, shares)
+            if (key := tuple(settings.values())) not in by_setting:
+                by_setting[key] = values[tuple(shares)] = objective.value(settings)
+            return by_setting[key]
+
+        is_guided = size >= _GUIDED_FROM and not any(each.is_whole for each in ranges.values())
+        if not size:
+            cost(np.zeros(0))
+        elif not (is_guided and self._follow_gradient(objective, cost, middle)):
+            is_near = self._near is not None and cost(self._near) < math.inf
+            if not is_near:
+                search.scattered(cost, size)
+            if min(values.values()) < math.inf:
+                search.by_simplex(cost, np.array(min(values, key=values.__getitem__)), is_near)
+        if min(values.values()) < math.inf:
+            self._near = np.array(min(values, key=values.__getitem__))
+        self._searched[budget] = _Searched(objective, factory, values)
+        return self._searched[budget]
+
+    def _follow_gradient(
+        self, objective: Objective, cost: search.Cost, like: Mapping[str, float]
+    ) -> bool:
+        """Whether there is a gradient, and it has led to a setting that the forecast bears out."""
+        guide, ranges = objective.guide(like), self._ranges
+        if guide is None:
+            return False
+
+        def guided(shares: np.ndarray) -> tuple[float, np.ndarray]:
+            value, gradient = guide(settings_at(ranges, shares))
+            slopes = [
+                gradient[name] * ranges[name].slope(x)
+                for name, x in zip(ranges, shares, strict=True)
+            ]
+            return math.inf if math.isnan(value) else value, np.array(slopes)
+
+        size = len(ranges)
+        start = search.scattered(lambda x: guided(x)[0], size) if self._near is None else self._near
+        if not guided(start)[1].all():  # a setting acts only by a jump, as a step's place does
+            return False
+        best = search.by_gradient(guided, start, np.zeros(size), np.ones(size), np.full(size, 0.25))
+        return abs(cost(best) - guided(best)[0]) <= _GUIDE_ERROR

@@ -9,4 +9,5 @@ fit, the leaps shrink, down to single steps, which are exact.
 
 `on_host` chooses and takes the leaps in NumPy, which compiles nothing. `in_jax` does so inside one
 pure function, for hyperparameters that are traced. `summation` has what they share.
+`planned` replays fixed, coarser leaps, whose gradient is cheap enough to search with.
 """

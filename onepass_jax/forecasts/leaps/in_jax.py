@@ -35,6 +35,9 @@ class Cycles(Protocol):
 
     def has_blown_up(self, now: StateMoments) -> Traced: ...
 
+    def sizes(self) -> tuple[Traced, Traced]:
+        """What the mean is measured from, and a square that counts as none."""
+
 
 class _History(NamedTuple):
     """The last few points, stacked. The latest is the present."""
@@ -54,9 +57,9 @@ class _History(NamedTuple):
         return _History(kept[0], kept[1], kept[2], effect.slope)
 
 
-def leap_to(cycles: Cycles, first: StateMoments, origin: Traced, stop: int) -> StateMoments:
+def leap_to(cycles: Cycles, first: StateMoments, stop: int) -> StateMoments:
     """The moments at the time `stop`, or where they have blown up."""
-    floor = jax.lax.stop_gradient(summation.least_error(first, origin))
+    origin, floor = jax.lax.stop_gradient(cycles.sizes())
 
     def goes_on(carry: tuple[_History, Traced]) -> Traced:
         return (carry[0].times[-1] < stop) & ~cycles.has_blown_up(carry[0].now)

@@ -39,6 +39,7 @@ class Leaper:
             reals go from one value to another.
         first: The moments at the start.
         origin: What the mean is measured from, which sets the size of its rounding errors.
+        floor: A square that counts as none.
         tolerance: For the relative gap between a leap's end as extrapolated and as solved. The
             leap's own error is ten or more times smaller.
         time: Of the start.
@@ -50,12 +51,13 @@ class Leaper:
         is_smooth: Callable[[int, int, np.ndarray, np.ndarray], bool],
         first: StateMoments,
         origin: np.ndarray,
+        floor: np.ndarray,
         tolerance: float,
         time: int = 0,
     ) -> None:
         self.time, self.now, self.tolerance = time, first, tolerance
         self._effect, self._is_smooth = effect, is_smooth
-        self._origin, self._floor = origin, summation.least_error(first, origin)
+        self._origin, self._floor = origin, floor
         self._points: list[Point] = []
         self._length = 1.0
         self._crawl = 1.0  # how many times further off the solution is than a correction moves

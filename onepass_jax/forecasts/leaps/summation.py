@@ -51,13 +51,7 @@ def squared(matrix: np.ndarray) -> np.ndarray:
     return square * (abs(square) >= 1e-100)
 
 
-def least_error(first: StateMoments, origin: np.ndarray) -> float:
-    """A squared error that counts as none: a billionth of the start or of the optimum, squared."""
-    xp = namespace(first.mean)
-    return (1e-9 * xp.maximum(xp.maximum(abs(first.mean).max(), abs(origin).max()), 1e-100)) ** 2
-
-
-def inverse_sizes(start: StateMoments, end: StateMoments, floor: float) -> StateMoments:
+def inverse_sizes(start: StateMoments, end: StateMoments, floor: np.ndarray) -> StateMoments:
     """One over the typical size of each entry within a leap."""
     xp = namespace(end.mean)
     variance = xp.maximum(*(abs(moments.diagonal(y.covariance)) for y in (start, end)))

@@ -140,6 +140,18 @@ class Recursion(abc.ABC):
         least = max(self.problem.efficient_limit, 1e-300)
         return namespace(start.origin).maximum(self.point_error(start.moments), least)
 
+    def least_error(self, start: Start) -> np.ndarray:
+        """A square that counts as none: a billionth of the start or of the optimum, squared.
+
+        Far along a flat direction, that would swamp all the risk. So each coordinate has its own.
+        """
+        xp, h = namespace(start.origin), self.hessian
+        squares = xp.maximum(xp.maximum(start.moments.mean**2, start.origin**2), 1e-200)
+        least = (
+            xp.minimum(squares.max(), (h * squares).max() / h) if self.blocked else squares.max()
+        )
+        return 1e-18 * least
+
     def try_out(self, start: Start, counters: Counters) -> Findings | None:
         """What the step does on made-up gradients, where the recursion needs to know."""
         return None

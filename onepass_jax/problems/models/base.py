@@ -101,6 +101,11 @@ class GradientModel(abc.ABC):
         return float(np.trace(self.efficient_covariance))
 
     @property
+    def approximation_error(self) -> float | None:
+        """The loss at w* that a larger model might remove, if it is known in closed form."""
+        return None
+
+    @property
     def has_corner(self) -> bool:
         """Whether the gradient jumps, so that an example's own Hessian says nothing of H."""
         return self.truth.has_corner

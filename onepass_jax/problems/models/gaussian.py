@@ -137,6 +137,10 @@ class GaussianRegression(GaussianLeastSquares):
     def efficient_limit(self) -> float:
         return float(np.sum(self._noise_by_mode / self.eigenvalues**2))
 
+    @property
+    def approximation_error(self) -> float:
+        return self._noise[0] / 2
+
     def spectrum(self, init: np.ndarray) -> Spectrum:
         h, start, optimum = self.eigenvalues, *map(self._along_modes, (init, self.weights))
         return Spectrum(h, start, optimum, self._noise_by_mode, h**2, h)

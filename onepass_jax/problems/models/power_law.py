@@ -4,6 +4,7 @@ import dataclasses
 import functools
 
 import numpy as np
+import scipy.special
 
 from onepass_jax.core.memory import require_memory
 from onepass_jax.problems.models.gaussian import GaussianRegression
@@ -35,6 +36,11 @@ class PowerLaw(GaussianRegression):
     @property
     def efficient_limit(self) -> float:
         return float(self.noise_std**2 * self._sums(self.capacity).sum())
+
+    @property
+    def approximation_error(self) -> float:
+        """What the directions beyond `dim` would explain."""
+        return float(scipy.special.zeta(1 + self.source * self.capacity, self.dim + 1)) / 2
 
     def spectrum(self, init: np.ndarray) -> Spectrum:
         """The start is 0."""
