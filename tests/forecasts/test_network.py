@@ -1,6 +1,7 @@
 """A network's forecast, against dense NumPy recursions and against plain runs."""
 
 import functools
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ import pytest
 import onepass_jax as op
 from onepass_jax.problems.models.network.passes import Passes
 
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 ROWS, BATCH, STEPS = 400, 16, 40
 rng = np.random.default_rng(0)
 X = rng.normal(size=(ROWS, 5)) * [2, 1, 0.7, 0.5, 0.2]
@@ -91,6 +93,14 @@ def test_the_gradient_in_a_schedules_knots():
     assert not slopes.any()
 
 
+def test_a_stored_study_keeps_its_forecast():
+    method = op.StudyResult.load(FIXTURES / "study-v4-network.npz")["method"]
+    assert isinstance(method.forecast, op.NetworkForecast)
+    np.testing.assert_allclose(method.forecast.loss_change, [-0.085994706, -0.310113428])
+    np.testing.assert_allclose(method.metrics["loss_change"].mean, [-0.08441555, -0.317503236])
+
+
+@pytest.mark.slow
 def test_a_study_runs_the_true_network_from_the_state_and_keeps_the_forecast(tmp_path):
     velocity = np.linspace(-20, 20, 6)
     state = optax.TraceState({"b": velocity[:1], "w": velocity[1:]}), optax.EmptyState()
