@@ -130,8 +130,14 @@ def _of_holding(reduced: Reduced, system: System, path: Path, steps: np.ndarray)
     gain, noise, unevenness = (
         np.cumsum(x) / count for x in (held.gain, held.noise, held.unevenness)
     )
+    # The gradients shrink or grow on the way, and real second moments follow them.
+    squares = np.sum((system.gradient + system.curvatures * path.mean) ** 2, axis=1)
+    squares += path.variance @ (system.noise * system.curvatures**2)
+    squares += system.noise.sum() * np.maximum(1 + system.growth * path.loss_change, 0)
+    first = np.sum(system.gradient**2 + system.noise)
+    since = np.cumsum(np.interp(count, np.r_[0, steps], np.r_[1, squares / (first or 1)])) / count
     matrix = system.matrix.copy()
-    matrix[:, :, -1] *= gain[:, None]
+    matrix[:, :, -1] *= (gain * since ** (-held.power / 2))[:, None]
     other = Path.of(system._replace(matrix=matrix), steps)
     error = (
         other.loss_change - path.loss_change + (noise / gain**2 - 1)[steps - 1] * other.from_noise

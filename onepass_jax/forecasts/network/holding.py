@@ -33,6 +33,8 @@ class Held(NamedTuple):
         unevenness: For each step, the relative variance of the parameters' own levels.
         gain: For each step, how much of a real batch's gradient gets through, over the held share.
         noise: The same for its square.
+        power: For each step, the p for which gradients that were all c times as large would have
+            made the factor c^−p times as large. It is 1 for a fresh Adam, and less from a state.
     """
 
     factors: np.ndarray
@@ -40,6 +42,7 @@ class Held(NamedTuple):
     unevenness: np.ndarray
     gain: np.ndarray
     noise: np.ndarray
+    power: np.ndarray
 
 
 _known: weakref.WeakKeyDictionary[LocalQuadratic, dict[str, Held]] = weakref.WeakKeyDictionary()
@@ -109,20 +112,22 @@ def _follow(
     factors = advance(late[0], late[1], sizes)[1]
     factors = jnp.where(jnp.isfinite(factors), factors, 0)
     if not len(watched):  # these parameters have next to no gradient
-        return factors, jnp.ones(steps), jnp.zeros(steps), jnp.ones(steps), jnp.ones(steps)
+        return factors, *jnp.outer(jnp.array([1, 0, 1, 1, 0]), jnp.ones(steps))
     own_sizes = sizes[watched]
     real /= jnp.sqrt(jnp.mean((real / own_sizes) ** 2)) + 1e-300  # a sample's is a little off
     each = jnp.arange(len(watched))
 
     def of_watched(carry: tuple[Clock, jax.Array], t: jax.Array) -> tuple[Traced, jax.Array]:
         gradient = real[(t + each) % len(real), each]  # other batches for each, to average more
-        moments, both = advance(*carry, jnp.concatenate([typical(t, own_sizes), gradient]))
-        held, true = both.reshape(2, -1)
+        usual = typical(t, own_sizes)
+        moments, three = advance(*carry, jnp.concatenate([usual, gradient, usual / 2]))
+        held, true, of_half = three.reshape(3, -1)
         levels, ratios = held / factors[watched], true / held
         shares = (gradient / own_sizes) ** 2
         found = [levels.mean(), levels.var() / levels.mean() ** 2]
         found += [(shares * ratios).mean(), (shares * ratios**2).mean()]
+        found += [jnp.log2(of_half / held).mean()]
         return (step.tick(carry[0]), moments), jnp.stack(found)
 
-    start = clock, jnp.tile(moments[:, watched], 2)
+    start = clock, jnp.tile(moments[:, watched], 3)
     return factors, *jax.lax.scan(of_watched, start, jnp.arange(steps))[1].T

@@ -64,7 +64,7 @@ class Departures(NamedTuple):
 
     quadratic: np.ndarray  # (Jδ)'Λ(Jδ)/2
     remainder: np.ndarray  # the true loss, less the quadratic model's
-    linear_remainder: np.ndarray
+    linear_remainder: np.ndarray  # the same, if the scores were linear in δ
     slope_square: np.ndarray  # |r|² there
 
 
