@@ -139,8 +139,10 @@ def _of_holding(reduced: Reduced, system: System, path: Path, steps: np.ndarray)
     matrix = system.matrix.copy()
     matrix[:, :, -1] *= (gain * since ** (-held.power / 2))[:, None]
     other = Path.of(system._replace(matrix=matrix), steps)
-    error = (
-        other.loss_change - path.loss_change + (noise / gain**2 - 1)[steps - 1] * other.from_noise
+    # A larger gain descends further and is noisier. The two may cancel here, and not in the runs.
+    error = np.hypot(
+        other.loss_change - other.from_noise - (path.loss_change - path.from_noise),
+        (noise / gain**2)[steps - 1] * other.from_noise - path.from_noise,
     )
     # This share of a real step is not linear in the gradient, as in the first steps of a fresh
     # Adam, which are signs. Its noise may lie in any direction.
