@@ -25,7 +25,7 @@ try:
     from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
 except ImportError as error:
     raise ImportError(
-        'onepass_jax.sklearn needs scikit-learn 1.6 or later: pip install "onepass-jax[sklearn]"'
+        'onepass_jax.sklearn needs scikit-learn 1.6 or later. In a clone: pip install ".[sklearn]"'
     ) from error
 
 __all__ = ["OnePassCRF", "OnePassClassifier", "OnePassRegressor"]

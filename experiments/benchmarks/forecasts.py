@@ -1,4 +1,4 @@
-"""Forecasts and searches in new processes: the call's time, compilation included, and the peak memory."""
+"""Forecasts and searches in new processes: the time, compilation included, and the peak memory."""
 
 import sys
 

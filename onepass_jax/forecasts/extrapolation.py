@@ -115,7 +115,7 @@ class _Follower:
         """It leaves the moments at the steps `kept` in `self.kept`. Paths serve up to `begun`."""
         is_early = steps <= max(self.start.step, begun)
         errors, self.kept = self.trajectory.through(steps[~is_early].tolist(), kept)
-        if self._check is None:
+        if self._check is None or not is_early.any():
             return errors
         record = self._check.record
         return _joined(_at(record.errors, record.steps, steps[is_early]), errors)
@@ -131,7 +131,7 @@ def _from_starts(
     """An approximation that is given one start alone does not go beyond it."""
     recursion, (ordered, places) = dynamics.recursion, np.unique(asked, return_inverse=True)
     horizon, begun = int(ordered[-1]), starts[0].step
-    recorded = check.record.steps if check else ordered[:0]
+    recorded = check.steps if check else ordered[:0]
     late = check.late_steps(horizon) if check else ordered[:0]
     # The limit is read from late steps, of which some may lie before the horizon.
     later = far_future.later_steps(recorded.max(initial=horizon), dynamics.counters)
@@ -218,7 +218,7 @@ def _holds_to_the_end(
     """Whether the paths still bear the recursion out where they end, after the last of `steps`."""
     if check is None or max(steps[-1], follower.start.step) >= check.length:
         return True
-    recorded, begun = check.record.steps, follower.start.step
+    recorded, begun = check.steps, follower.start.step
     before = _at(known, steps, recorded[(recorded > begun) & (recorded <= steps[-1])])
     try:
         after = follower.through(recorded[recorded > max(begun, steps[-1])])

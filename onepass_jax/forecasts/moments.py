@@ -78,16 +78,17 @@ def times_vector(matrix: Traced, vectors: Traced) -> Traced:
         return vectors @ matrix.T
     if type(matrix) is type(vectors) is np.ndarray:
         return np.einsum("ijb,...jb->...ib", matrix, vectors)
-    return (matrix * vectors[..., None, :, :]).sum(axis=-2)  # XLA's batched products are slower
+    # XLA fuses these few terms into one loop. Its batched products and its sums are slower.
+    return sum(matrix[:, j] * vectors[..., j : j + 1, :] for j in range(len(matrix)))
 
 
-def times_matrix(matrix: np.ndarray, others: np.ndarray) -> np.ndarray:
+def times_matrix(matrix: Traced, others: Traced) -> Traced:
     """MA."""
     if matrix.ndim == 2:
         return matrix @ others
     if type(matrix) is type(others) is np.ndarray:
         return np.einsum("ijb,...jkb->...ikb", matrix, others)
-    return (matrix[:, :, None] * others[..., None, :, :, :]).sum(axis=-3)
+    return sum(matrix[:, j, None] * others[..., j : j + 1, :, :] for j in range(len(matrix)))
 
 
 def on_both_sides(matrix: np.ndarray, others: np.ndarray) -> np.ndarray:

@@ -1,11 +1,14 @@
 """Holds a recursion against its paths, and starts it from them where it cannot start itself."""
 
+import contextvars
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
+import jax
 import numpy as np
 
 from onepass_jax.forecasts.closures import points
-from onepass_jax.forecasts.closures.paths import Paths
+from onepass_jax.forecasts.closures.paths import Paths, Record
 from onepass_jax.forecasts.dynamics import Dynamics
 from onepass_jax.forecasts.moments import Errors, StateMoments
 from onepass_jax.forecasts.recursions.interface import Start
@@ -25,7 +28,7 @@ class PathCheck:
     """The paths of one setting, from the first step.
 
     Attributes:
-        record: What they measured, at the steps that were asked for and between them.
+        steps: Where they are measured: at those that were asked for, and between them.
         length: Their last step.
         first_steps: Where the two closures begin, if they cannot take the steps before.
     """
@@ -38,10 +41,24 @@ class PathCheck:
         self.first_steps = first, first // 2
         octaves = np.arange(int(_RECORDS_AN_OCTAVE * np.log2(self.length))) / _RECORDS_AN_OCTAVE
         grid = np.round(self.length / 2**octaves).astype(int)
-        steps = np.unique([1, *grid, *self.first_steps, *asked[asked <= self.length]])
-        start = dynamics.start
-        before = paths.first(start.clock, start.origin + start.moments.mean)
-        self.record = paths.run(before, steps, {*self.first_steps, self.length})
+        self.steps = np.unique([1, *grid, *self.first_steps, *asked[asked <= self.length]])
+        # They run beside the recursion, as both spend most of their time in XLA.
+        thread = ThreadPoolExecutor(1)
+        self._running = thread.submit(
+            contextvars.copy_context().run, self._run, jax.enable_x64.value
+        )
+        thread.shutdown(wait=False)
+
+    @property
+    def record(self) -> Record:
+        """What the paths measured at the `steps`."""
+        return self._running.result()
+
+    def _run(self, in_float64: bool) -> Record:
+        start = self._dynamics.start
+        with jax.enable_x64(in_float64):  # the caller's mode, which a new thread does not inherit
+            before = self.paths.first(start.clock, start.origin + start.moments.mean)
+            return self.paths.run(before, self.steps, {*self.first_steps, self.length})
 
     @property
     def is_bounded(self) -> bool:
@@ -67,8 +84,8 @@ class PathCheck:
 
     def gaps(self, errors: Errors, floor: Errors, after: int) -> np.ndarray:
         """How far these errors are from the paths', at the record's next steps beyond `after`."""
-        is_later = np.flatnonzero(self.record.steps > after)[: len(errors.variance)]
-        steps, squares = self.record.steps[is_later], self.record.squares[:, is_later]
+        is_later = np.flatnonzero(self.steps > after)[: len(errors.variance)]
+        steps, squares = self.steps[is_later], self.record.squares[:, is_later]
         ratios = _ratios(squares, errors, floor)
         octaves = [ratios[:, (steps > step / 2) & (steps <= step)].mean(axis=1) for step in steps]
         over_octaves = np.moveaxis(np.reshape(octaves, (len(steps), *ratios.shape[::2])), 0, 1)
@@ -107,7 +124,7 @@ class PathCheck:
         )
         with float64_on_cpu():
             plain = recursion.read_out(start, clock, now)
-        wanted = self.record.errors.squared_error[self.record.steps == start.step][0]
+        wanted = self.record.errors.squared_error[self.steps == start.step][0]
         factor = (wanted - plain.squared_bias) / (plain.variance + 1e-300)
         return now._replace(covariance=now.covariance * np.clip(np.nan_to_num(factor), 0.8, 1.25))
 

@@ -19,6 +19,7 @@ from onepass_jax.theory.precision import float64_on_cpu
 # Times the larger of the first squared error and tr V. Errors far below this are seen in stable
 # runs, as when a gain of 10/t blows up and then recovers.
 BLOWN_UP = 1e30
+_MANY = 50  # coordinates; each of fewer is cheap to follow closely, and may come to dominate
 
 
 class UnstableError(InputError):
@@ -59,7 +60,9 @@ class MomentTrajectory:
         self.evaluations_left, self.period = evaluations, dynamics.counters.period
         floor = self._recursion.least_error(dynamics.start)
         first = start.moments, start.origin, floor, tolerance, start.step // self.period
-        self.leaper = Leaper(self._counted_cycle, self.is_smooth, *first)
+        hessian = self._recursion.hessian
+        curvatures = hessian if self._recursion.blocked and len(hessian) >= _MANY else None
+        self.leaper = Leaper(self._counted_cycle, self.is_smooth, *first, curvatures)
         self.scale = dynamics.scale
         self._previous_error = self.scale
         self._latest: tuple[bytes, Callable[[StateMoments], Effect]] | None = None

@@ -13,7 +13,10 @@ _bar: contextvars.ContextVar[tqdm | None] = contextvars.ContextVar("bar", defaul
 
 @contextlib.contextmanager
 def shown(description: str, unit: str = " examples") -> Iterator[None]:
-    """Show the work that is counted inside this block."""
+    """Show the work that is counted inside this block, unless an outer one has a bar for it."""
+    if (outer := _bar.get()) is not None and getattr(outer, "unit", unit) == unit:
+        yield
+        return
     with progress_bar(None, description=description, unit=unit) as bar:
         token = _bar.set(bar)
         try:

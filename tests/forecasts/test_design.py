@@ -238,3 +238,23 @@ def test_a_curve_stays_between_its_knots_at_any_horizon(steps, share):
 def test_the_search_over_whole_numbers_finds_a_valley_from_anywhere(log_best, near):
     found = search.over_whole_numbers(lambda x: abs(np.log2(x) - log_best), 1, 10**4, near)
     assert abs(np.log2(found) - log_best) <= (0.2 if log_best > 4 else 0.51)
+
+
+@slow
+def test_a_study_confirms_a_schedule_from_a_networks_checkpoint():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(1000, 4))
+    y = x[:, 0] * x[:, 1] + rng.logistic(size=len(x)) > 0
+    params = [rng.normal(size=(4, 8)) / 2, rng.normal(size=8) / 3]
+
+    def model(params, inputs):
+        return jnp.tanh(inputs @ params[0]) @ params[1]
+
+    problem = op.problems.local_quadratic(model, params, (x, y), loss="log")
+    options = {"steps": 100, "batch_size": 8}
+    best = op.tune_schedule(problem, optax.sgd, **options)
+    expected = best.forecast.loss_change[-1]
+    assert expected <= min(each.value for each in best.baselines.values()) < 0
+    runs = op.study(problem, {"it": best.method}, runs=256, key=jax.random.key(0), **options)["it"]
+    change = runs.metrics["loss_change"]
+    assert abs(change.mean[-1] - expected) < 0.15 * abs(change.mean[-1]) + 3 * change.stderr[-1]

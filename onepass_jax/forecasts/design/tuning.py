@@ -30,7 +30,9 @@ from onepass_jax.problems.problem import require_problem
 from onepass_jax.theory import work
 
 _CANDIDATES = 12  # the best settings are checked in turn, until one's forecast can be trusted
-_GUIDED_FROM = 3  # ranges; with fewer, compiling the gradient takes longer than the whole search
+# With fewer ranges, compiling the gradient takes longer than the whole search. Among many
+# parameters some always swing, which makes each forecast slow.
+_GUIDED_FROM, _GUIDED_FROM_IF_LARGE, _LARGE = 3, 2, 500
 _GUIDE_ERROR = 0.05  # beyond this, the guide has missed something, such as a pulse
 _BATCH_SIZES = 10  # that a search typically tries
 
@@ -98,8 +100,8 @@ def tune(
     """The hyperparameters whose forecast error is least at a horizon.
 
     It scatters settings over the ranges and refines the best, so it finds a local minimum. From
-    three ranges on it follows the gradient, where the forecast is exact. Unstable settings are
-    passed over, as are those whose forecast cannot be trusted.
+    three ranges on, or two in a large problem, it follows the gradient where there is one.
+    Unstable settings are passed over, as are those whose forecast cannot be trusted.
 
     Args:
         problem: What to estimate.
@@ -229,7 +231,8 @@ class Tuner:
                 by_setting[key] = values[tuple(shares)] = objective.value(settings)
             return by_setting[key]
 
-        is_guided = size >= _GUIDED_FROM and not any(each.is_whole for each in ranges.values())
+        fewest = _GUIDED_FROM_IF_LARGE if objective.problem.size >= _LARGE else _GUIDED_FROM
+        is_guided = size >= fewest and not any(each.is_whole for each in ranges.values())
         if not size:
             cost(np.zeros(0))
         elif not (is_guided and self._follow_gradient(objective, cost, middle)):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onepass_jax.forecasts.leaps import summation
+from onepass_jax.forecasts.leaps import compiled_sums, summation
 from onepass_jax.forecasts.leaps.summation import EARLIER_POINTS, LONGEST_LEAP, PRODUCTS, Product
 from onepass_jax.forecasts.moments import Effect, Slope, StateMoments
 
@@ -43,6 +43,7 @@ class Leaper:
         tolerance: For the relative gap between a leap's end as extrapolated and as solved. The
             leap's own error is ten or more times smaller.
         time: Of the start.
+        curvatures: The diagonal of H, if the moments are in many blocks.
     """
 
     def __init__(
@@ -54,10 +55,12 @@ class Leaper:
         floor: np.ndarray,
         tolerance: float,
         time: int = 0,
+        curvatures: np.ndarray | None = None,
     ) -> None:
         self.time, self.now, self.tolerance = time, first, tolerance
         self._effect, self._is_smooth = effect, is_smooth
         self._origin, self._floor = origin, floor
+        self._curvatures = curvatures
         self._points: list[Point] = []
         self._length = 1.0
         self._crawl = 1.0  # how many times further off the solution is than a correction moves
@@ -102,6 +105,8 @@ class Leaper:
         guess = predicted = leap.through(self._points)(length)
         weights, tried, gaps = summation.inverse_sizes(self.now, predicted, self._floor), [], []
         error = math.inf
+        if self._curvatures is not None:
+            weights = summation.relaxed(weights, self.now, self._curvatures)
         for _ in range(_CORRECTIONS):
             end = self._evaluated(guess, self.time + length)
             path = leap.through([*self._points, end])
@@ -142,7 +147,9 @@ class _Leap:
 
     def __init__(self, time: int, start: StateMoments, slope: Slope, length: int) -> None:
         self._time, self._start, self._length = time, start, length
-        of_random, of_reals = _squares(slope.of_random, length), _squares(slope.of_reals, length)
+        self._is_compiled = compiled_sums.is_worth_it(slope.of_random)
+        of_random = _squares(slope.of_random, 1 if self._is_compiled else length)
+        of_reals = _squares(slope.of_reals, length)
         self._parts = list(zip(PRODUCTS, (of_random, of_random, of_reals), strict=True))
 
     def through(self, points: Sequence[Point]) -> Callable[[int], StateMoments]:
@@ -158,10 +165,13 @@ class _Leap:
             )
 
         def after(steps: int) -> StateMoments:
-            sums = (
-                _summed(apply, powers, polynomial, steps, 1 / self._length)
-                for (apply, powers), polynomial in zip(self._parts, polynomials, strict=True)
-            )
+            sums, spacing = [], 1 / self._length
+            if self._is_compiled:
+                sums = compiled_sums.summed(self._parts[0][1][0], polynomials[:2], steps, spacing)
+            for (apply, powers), polynomial in list(zip(self._parts, polynomials, strict=True))[
+                len(sums) :
+            ]:
+                sums.append(_summed(apply, powers, polynomial, steps, spacing))
             return self._start.plus(StateMoments(*sums))
 
         return after

@@ -19,6 +19,8 @@ PRODUCTS: tuple[Product, ...] = moments.times_vector, moments.on_both_sides, mom
 _DEGREES = np.arange(EARLIER_POINTS + 1)
 _BINOMIALS = np.array([[math.comb(n, k) for n in _DEGREES] for k in _DEGREES])
 _EXPONENTS = np.maximum(_DEGREES - _DEGREES[:, None], 0)
+_SMALL_SHARE = 0.3  # of an even share; all such coordinates together then add less than the rest
+_MOST_RELAXED = 1e-8  # so that a coordinate that begins to blow up is still followed
 _EPSILON = float(np.finfo(np.float64).eps)
 
 
@@ -62,6 +64,16 @@ def inverse_sizes(start: StateMoments, end: StateMoments, floor: np.ndarray) -> 
         moments.outer((variance + 1e-6 * square + floor) ** -0.5),
         1 / (xp.maximum(abs(start.reals), abs(end.reals)) + 1e-300),
     )
+
+
+def relaxed(weights: StateMoments, now: StateMoments, curvatures: np.ndarray) -> StateMoments:
+    """In blocks: a coordinate with next to no share in any error need not be known as closely."""
+    variance = abs(moments.diagonal(now.covariance))
+    parts = np.concatenate([variance, variance + now.mean**2])
+    parts = np.concatenate([parts, parts * curvatures])
+    shares = (parts / (parts.sum(axis=1, keepdims=True) + 1e-300)).max(axis=0)
+    factor = np.clip(shares * len(shares) / _SMALL_SHARE, _MOST_RELAXED, 1)
+    return weights._replace(mean=weights.mean * factor**0.5, covariance=weights.covariance * factor)
 
 
 def rounding_of_mean(mean: np.ndarray, origin: np.ndarray, length: int) -> np.ndarray:

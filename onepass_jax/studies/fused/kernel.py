@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.buffer_callback import buffer_callback
 
 from onepass_jax.core.runs_last import Value, is_value
 from onepass_jax.methods.method import as_method
@@ -52,6 +51,9 @@ def advance(
     platform: str,
 ) -> Any:
     """As `stepping.advance`. Raises `NoScalarFormError`, while tracing, if there is no kernel."""
+    # JAX means to replace this, so only the fused engine may depend on it.
+    from jax.experimental.buffer_callback import buffer_callback
+
     kernel = write(build, settings, objective, carry, block)
     values, structure = jax.tree.flatten(carry, is_leaf=is_value)
     if not kernel.changed:

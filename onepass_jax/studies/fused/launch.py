@@ -77,7 +77,7 @@ def require_compiler(device: Any) -> None:
     elif device.platform != "gpu" or "cuda" not in device.client.platform_version.lower():
         lack = f"an NVIDIA GPU or a CPU, but the device is {device.device_kind}. Change the device"
     elif not (importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.bindings")):
-        lack = 'the package cuda-bindings. Run pip install "onepass-jax[cuda]"'
+        lack = 'the package cuda-bindings. In a clone, run pip install ".[cuda]"'
     if lack:
         raise InputError(f'The fused engine needs {lack}, or use the engine "xla".')
 

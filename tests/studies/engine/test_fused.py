@@ -106,7 +106,7 @@ def test_what_a_device_lacks_is_named(monkeypatch):
         launch.require_compiler(SimpleNamespace(platform="tpu", device_kind="TPU v4"))
     monkeypatch.setattr(launch.importlib.util, "find_spec", lambda name: None)
     gpu = SimpleNamespace(platform="gpu", client=SimpleNamespace(platform_version="cuda 13000"))
-    with pytest.raises(op.InputError, match=r"onepass-jax\[cuda\]"):
+    with pytest.raises(op.InputError, match=r"\.\[cuda\]"):
         launch.require_compiler(gpu)
     with pytest.raises(op.InputError, match="Unknown engine 'cuda'"):
         run("cuda", {"asgd": ASGD})

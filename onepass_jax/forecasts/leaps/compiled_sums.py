@@ -1,0 +1,67 @@
+"""The sum over a leap, compiled. For many small blocks that is several times as fast as NumPy."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from onepass_jax.core.arrays import Traced
+from onepass_jax.core.compiling import jitted_once
+from onepass_jax.forecasts import moments
+from onepass_jax.forecasts.leaps import summation
+from onepass_jax.forecasts.leaps.summation import EARLIER_POINTS, PRODUCTS
+
+_FEWEST_NUMBERS = 800  # in the blocks; with fewer, a whole forecast saves less than compiling takes
+_TERMS = EARLIER_POINTS + 1
+
+
+def is_worth_it(jacobian: np.ndarray) -> bool:
+    return moments.is_blocked(jacobian) and jacobian.size >= _FEWEST_NUMBERS
+
+
+def summed(
+    jacobian: np.ndarray, polynomials: list[np.ndarray], steps: int, spacing: float
+) -> list[np.ndarray]:
+    """The changes of the mean and of the covariance, as `on_host` sums them, in float64 mode."""
+    padded = [np.concatenate([x, np.zeros((_TERMS - len(x), *x.shape[1:]))]) for x in polynomials]
+    return list(map(np.asarray, _compiled(jacobian.shape)(jacobian, padded, steps, spacing)))
+
+
+@functools.lru_cache(maxsize=16)  # by shape, so that old programs are dropped
+def _compiled(shape: tuple[int, ...]) -> Callable[..., list[jax.Array]]:
+    return jitted_once(lambda *arguments: _summed(*arguments))
+
+
+def _summed(jacobian: Traced, polynomials: Traced, steps: Traced, spacing: Traced) -> Traced:
+    def halved(carry: Traced) -> Traced:
+        steps, step, position, power, polynomials, totals = carry
+        is_odd, parts = steps % 2 == 1, list(zip(PRODUCTS, polynomials, totals, strict=False))
+        totals = [
+            jnp.where(is_odd, product(power, total) + _shifted(each, position)[0], total)
+            for product, each, total in parts
+        ]
+        paired = [
+            product(power, each) + jnp.stack(_shifted(each, step)) for product, each, _ in parts
+        ]
+        return (
+            steps // 2,
+            2 * step,
+            position + is_odd * step,
+            summation.squared(power),
+            paired,
+            totals,
+        )
+
+    start = steps, spacing, jnp.zeros(()), jacobian, polynomials, [0 * x[0] for x in polynomials]
+    return jax.lax.while_loop(lambda carry: carry[0] > 0, halved, start)[-1]
+
+
+def _shifted(polynomial: Traced, by: Traced) -> list[Traced]:
+    """The coefficients of f(s + by), by Horner's rule."""
+    terms = list(polynomial)
+    for lowest in range(_TERMS - 1):
+        for degree in reversed(range(lowest, _TERMS - 1)):
+            terms[degree] = terms[degree] + by * terms[degree + 1]
+    return terms
