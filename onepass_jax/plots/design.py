@@ -15,7 +15,7 @@ def plot_schedules(
     ax = axes_or_new(ax)
     for index, (name, gain) in enumerate(gains.items()):
         style = {"lw": 1.1, "ls": "--"} if index else {"lw": 2.4}
-        ax.plot(t, gain, color=series_style(index)["color"], label=name, **style)  # type: ignore[arg-type]
+        ax.plot(t, gain, color=series_style(index)["color"], label=name, **style)
     ax.set(title=literal(title), xlabel="step", ylabel="learning rate")
     # A curve that falls as 1/t would flatten all the others.
     ax.set_ylim(0, 1.15 * max(np.quantile(gain, 0.95) for gain in gains.values()))

@@ -243,3 +243,18 @@ def test_many_outputs_and_many_rows_give_the_closed_form():
     found = op.forecast(problem, optax.sgd(gain), steps=[2000], batch_size=32)
     settled = 40 * np.sum(gain * curvatures / (2 - gain * curvatures)) / (2 * 32)
     assert found.loss_change[0] == pytest.approx(settled, rel=0.15)  # 8 probes of 40 directions
+
+
+@pytest.mark.slow
+def test_a_way_down_that_the_model_does_not_see_is_refused():
+    """At a saddle of a·b, no loss along the model's path differs, and true runs slide off it."""
+    x = rng.normal(size=(2000, 2))
+    y = 0.3 * x[:, 0] + x[:, 1] + 0.1 * rng.normal(size=len(x))
+
+    def model(w, inputs):
+        return w[0] * inputs[:, 0] + w[1] * w[2] * inputs[:, 1]
+
+    problem = op.problems.local_quadratic(model, np.array([0, 1e-5, 1e-5]), (x, y), loss="squared")
+    with pytest.warns(op.OnePassWarning, match="go elsewhere"):
+        found = op.forecast(problem, optax.sgd(0.05), steps=[30, 400], batch_size=64)
+    assert np.isnan(found.loss_change).tolist() == [False, True]

@@ -21,7 +21,8 @@ from onepass_jax.methods.method import Factory, Method
 
 CURVE = "curve"
 
-_BELOW_EDGE = 0.99  # of the largest stable gain
+_BELOW_EDGE = 0.95  # of the largest stable gain; nearer to it, the noise is over 20 times as large
+_EDGE_PRECISION = 0.005
 _ANY_GAIN = Range(1e-30, 1e30)
 _SPAN = 1e8  # from the least peak that is tried to the largest
 _NETWORK_PEAKS = Range(1e-6, 10.0)
@@ -183,7 +184,7 @@ class ScheduleSearch:
             self._edges[key] = None
             if not self.objective.is_network and edge.is_linear(dynamics(1e-3)):
                 found = edge.last_stable(
-                    lambda x: edge.is_stable(dynamics(x)), _ANY_GAIN, 1 - _BELOW_EDGE
+                    lambda x: edge.is_stable(dynamics(x)), _ANY_GAIN, _EDGE_PRECISION
                 )
                 self._edges[key] = _BELOW_EDGE * found if found < _ANY_GAIN.high / 2 else None
         return self._edges[key]

@@ -117,8 +117,8 @@ def tune_schedule(
 
     It tunes four standard shapes, and then bends the best of them, as a smooth curve through 24
     knots. An exact forecast or a network's moves them all by its gradient. An approximate one has
-    none, so five numbers bend the curve, more slowly. A linear optimiser's gain stays below its
-    `largest_stable` one. If no curve beats the best shape, that shape is the result.
+    none, so five numbers bend the curve, more slowly. A linear optimiser's gain stays below 95%
+    of its `largest_stable` one. If no curve beats the best shape, that shape is the result.
 
     Args:
         problem: What to estimate.

@@ -102,7 +102,7 @@ class Leaper:
         if self._points[-1].time < self.time:
             self._points = [*self._points[1:], self._evaluated(self.now, self.time)]
         leap = _Leap(self.time, self.now, self.slope, length)
-        guess = predicted = leap.through(self._points)(length)
+        guess = latest = predicted = leap.through(self._points)(length)
         weights, tried, gaps = summation.inverse_sizes(self.now, predicted, self._floor), [], []
         error = math.inf
         if self._curvatures is not None:
@@ -117,10 +117,11 @@ class Leaper:
                 break
             tried.append(solved)
             gaps.append(gap)
+            if len(tried) > 1:
+                moved = _size(self._gap(guess, latest, weights, length))
+                crawl = moved / (_size(gap - gaps[-2]) or math.inf)
+                self._crawl = min(max(crawl, 1, 0.9 * self._crawl), 1000)
             latest, guess = guess, _extrapolated(tried, gaps)
-            if len(tried) == 2:
-                ahead = _size(self._gap(guess, latest, weights, length)) / (_size(gap) or math.inf)
-                self._crawl = min(max(ahead, 1, 0.8 * self._crawl), 1000)
             if self._crawl * _size(gap) <= _SETTLED * self.tolerance:
                 stride = Stride(self.time, end.time, path)
                 self.time, self.now, self._points = end.time, solved, [*self._points[1:], end]

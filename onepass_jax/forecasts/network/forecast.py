@@ -9,6 +9,7 @@ from onepass_jax.forecasts.network.checks import checks, tried_steps
 from onepass_jax.forecasts.network.path import DEPTHS, Path, Reduced
 from onepass_jax.forecasts.network.result import NetworkForecast
 from onepass_jax.forecasts.network.system import LinearOptimiser, traced_code
+from onepass_jax.forecasts.network.true_run import of_a_true_run
 from onepass_jax.forecasts.uncertainty import MOST_UNCERTAINTY, combined
 from onepass_jax.methods.method import Method
 from onepass_jax.problems import Problem
@@ -49,6 +50,9 @@ def forecast_network(
             others = np.sqrt(np.maximum(sum(x.gap for x in found) ** 2 - of_lanczos**2, 0))
             if not np.any((of_lanczos > _CONVERGED) & (others <= 2 * MOST_UNCERTAINTY)):
                 break
+        if (is_open := sum(x.gap for x in found) <= MOST_UNCERTAINTY).any():
+            run = of_a_true_run(reduced, system, steps[: np.flatnonzero(is_open)[-1] + 1])
+            found.append(run._replace(gap=np.pad(run.gap, (0, len(steps) - len(run.gap)))))
     at = np.searchsorted(steps, asked)
     uncertainty, reason = combined(asked * batch_size, [x._replace(gap=x.gap[at]) for x in found])
     is_trusted = uncertainty <= MOST_UNCERTAINTY

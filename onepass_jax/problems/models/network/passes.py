@@ -6,7 +6,7 @@ scores and Λ the curvature there, so that its gradient is J'r and its Gauss-New
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 import jax
@@ -122,6 +122,29 @@ class Passes:
         found = [self._run(_departures, *each, on_device) for each in self._batches(sample)]
         return Departures(*np.concatenate(found, axis=-1, dtype=float)[..., : len(sample.rows)])
 
+    def run(
+        self,
+        rows: np.ndarray,
+        coefficients: Sequence[np.ndarray],
+        drifts: np.ndarray,
+        scale: np.ndarray,
+        steps: np.ndarray,
+    ) -> np.ndarray:
+        """The estimate's δ after these steps of a linear optimiser, with a batch in each of `rows`.
+
+        Its state x moves as [A b]·(x, scale·gradient), and δ is scale·(r'x + drift·drifts). The
+        `coefficients` have [A b], r, and the drifts before and after it, for each step.
+        """
+        dtype, found = self._point.dtype, {}
+        fixed = jnp.asarray(drifts, dtype), jnp.asarray(scale, dtype)
+        matrix, read_out, drift = (np.asarray(each[: len(rows)], dtype) for each in coefficients)
+        x = jnp.zeros((read_out.shape[1], self._point.size), dtype)
+        for step, batch in enumerate(rows):
+            x = self._call(_step, batch, x, matrix[step], drift[step, 0], *fixed)
+            if step + 1 in steps:
+                found[step + 1] = scale * (read_out[step] @ np.asarray(x) + drift[step, 1] @ drifts)
+        return np.array([found[step] for step in steps])
+
     def _batches(self, sample: Sample) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """All of one size, so that a pass is compiled once. Weights of 0 fill the last."""
         count = math.ceil(len(sample.rows) / self.at_once)
@@ -177,6 +200,21 @@ def _survey(
 
 def _gradient(network: Network, point: jax.Array, batch: PyTree, weights: jax.Array) -> jax.Array:
     return jax.grad(lambda w: weights @ network(w, batch)[1])(point)
+
+
+def _step(
+    network: Network,
+    point: jax.Array,
+    batch: PyTree,
+    x: jax.Array,
+    matrix: jax.Array,
+    drift: jax.Array,
+    drifts: jax.Array,
+    scale: jax.Array,
+) -> jax.Array:
+    here = point + scale * (x[0] + sum(a * b for a, b in zip(drift, drifts, strict=True)))
+    gradient = scale * jax.grad(lambda w: network(w, batch)[1].mean())(here)
+    return matrix[:, -1:] * gradient + sum(matrix[:, i, None] * x[i] for i in range(len(x)))
 
 
 def _products(
