@@ -50,8 +50,9 @@ def forecast_network(
             others = np.sqrt(np.maximum(sum(x.gap for x in found) ** 2 - of_lanczos**2, 0))
             if not np.any((of_lanczos > _CONVERGED) & (others <= 2 * MOST_UNCERTAINTY)):
                 break
-        if (is_open := sum(x.gap for x in found) <= MOST_UNCERTAINTY).any():
-            run = of_a_true_run(reduced, system, steps[: np.flatnonzero(is_open)[-1] + 1])
+        others = np.sum([each.gap for each in found], axis=0)
+        if count := np.max(np.flatnonzero(others <= MOST_UNCERTAINTY) + 1, initial=0):
+            run = of_a_true_run(reduced, system, steps[:count], others[:count])
             found.append(run._replace(gap=np.pad(run.gap, (0, len(steps) - len(run.gap)))))
     at = np.searchsorted(steps, asked)
     uncertainty, reason = combined(asked * batch_size, [x._replace(gap=x.gap[at]) for x in found])

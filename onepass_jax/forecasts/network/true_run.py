@@ -17,32 +17,39 @@ from onepass_jax.problems.models.network.passes import Sample
 
 _MOST_STEPS, _MOST_EXAMPLES = 2000, 2**18  # of the run, whatever the horizon
 _TRIED = 3  # steps, of which each is a third of the next; nearer the start the model holds
-_STDEVS = 2  # of the runs' mean, which are no fault
 _ALLOWED = 0.15  # what a network's forecast is held to
-_MORE_RUNS = 5  # a run that is further off may be unlucky, so these then decide
-_ELSEWHERE = "runs of the true network go elsewhere than the quadratic model, by at least {}"
+_MORE_RUNS = 5  # a run that refutes a forecast may be unlucky, so these then decide
+_ELSEWHERE = (
+    "runs of the true network go elsewhere than the quadratic model, which is uncertain by {}"
+)
 
 
-def of_a_true_run(reduced: Reduced, system: System, steps: np.ndarray) -> Check:
-    """At these increasing steps. Each has the gap of the next step at which the run is measured."""
+def of_a_true_run(reduced: Reduced, system: System, steps: np.ndarray, others: np.ndarray) -> Check:
+    """At these increasing steps, together with the uncertainty that the `others` have found there.
+
+    Each step has the gap of the next one at which the run is measured.
+    """
     model, size = reduced.optimiser.model, reduced.optimiser.batch_size
     last = min(steps[-1], _MOST_STEPS, max(1, _MOST_EXAMPLES // size))
     tried = np.ceil(last / 3.0 ** np.arange(_TRIED)[::-1]).astype(int)
     distinct, places = np.unique(tried, return_inverse=True)
     path = Path(*(part[places] for part in Path.of(system, distinct)))
+
+    def uncertainty(error: np.ndarray) -> np.ndarray:
+        gaps = path.gap(np.maximum(error, 0)) * MOST_UNCERTAINTY / _ALLOWED
+        return np.hypot(others, gaps[np.minimum(np.searchsorted(tried, steps), _TRIED - 1)])
+
     run, rng = functools.partial(_run, reduced, system, tried), np.random.default_rng(7)
-    first = run(rng)
-    change, chance = _change(model, model.checked_rows, first)[0], 0.0
-    if np.any(path.gap(change - path.loss_change) > _ALLOWED):
-        reached = [first, *(run(rng) for _ in range(_MORE_RUNS))]
-        changes, of_rows = np.stack(
-            [_change(model, model.curvature_rows, x) for x in reached], axis=1
-        )
-        of_runs = changes.var(axis=0, ddof=1) / len(changes)
-        change, chance = changes.mean(axis=0), _STDEVS * np.sqrt(of_runs + of_rows.mean(axis=0))
-    excess = np.maximum(np.abs(change - path.loss_change) - chance, 0)
-    gaps = path.gap(excess) * MOST_UNCERTAINTY / _ALLOWED
-    return Check(gaps[np.minimum(np.searchsorted(tried, steps), _TRIED - 1)], _ELSEWHERE)
+    reached, is_open = [run(rng)], others <= MOST_UNCERTAINTY
+    found = uncertainty(
+        np.abs(_change(model, model.checked_rows, reached[0])[0] - path.loss_change)
+    )
+    if np.any(is_open & (found > MOST_UNCERTAINTY)):
+        reached += [run(rng) for _ in range(_MORE_RUNS)]
+        changes, of_rows = np.stack([_change(model, model.curvature_rows, x) for x in reached], 1)
+        stderr = np.sqrt(changes.var(axis=0, ddof=1) / len(changes) + of_rows.mean(axis=0))
+        found = uncertainty(np.abs(changes.mean(axis=0) - path.loss_change) - stderr)
+    return Check(np.where(is_open, found, 0), _ELSEWHERE)
 
 
 def _run(
