@@ -104,14 +104,15 @@ class Leaper:
         leap = _Leap(self.time, self.now, self.slope, length)
         guess = latest = predicted = leap.through(self._points)(length)
         weights, tried, gaps = summation.inverse_sizes(self.now, predicted, self._floor), [], []
-        error = math.inf
+        # Only the leap's length is relaxed. An entry that is left unsolved would swing ever wider.
+        error, loose = math.inf, weights
         if self._curvatures is not None:
-            weights = summation.relaxed(weights, self.now, self._curvatures)
+            loose = summation.relaxed(weights, self.now, self._curvatures)
         for _ in range(_CORRECTIONS):
             end = self._evaluated(guess, self.time + length)
             path = leap.through([*self._points, end])
             solved = path(length)
-            error = _size(self._gap(solved, predicted, weights, length)) / self.tolerance
+            error = _size(self._gap(solved, predicted, loose, length)) / self.tolerance
             gap = self._gap(solved, guess, weights, length)
             if not (error <= 1 and np.isfinite(gap).all()):
                 break
