@@ -37,7 +37,7 @@ def best_schedules(quick, ax):
         gains = law.tuned[-1].schedule((shares * budgets[-1]).astype(int))
         ax.plot(shares, gains / gains.max(), marker="", label=f"q = {q:g}, s = {s:g}")
         yield Found(f"best schedule, {name}: exponent", min(s, s * q / (s * q + 1)), law.exponent)
-        first = shares < 0.65
+        first = (shares > 0.02) & (shares < 0.65)
         shape = slope(1 - shares[first], gains[first])
         yield Found(
             f"best schedule, {name}: power of 1 − t/T", 2 * q - 1 if name == "easy" else 0, shape
