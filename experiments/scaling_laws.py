@@ -53,9 +53,9 @@ def large_batches(quick, ax):
     """N examples in batches of N^b, with a tuned constant gain and momentum."""
     problem, (q, s), b = op.problems.power_law(DIM, **HARD), HARD.values(), 0.4
     budgets, noisy = [10**6, 10**8] if quick else [10**8, 10**10], s / (s + 1)
-    both = {"gain": (1e-3, 4.0), "damping": (1e-6, 1.0)}
+    both = {"gain": (1e-3, 1.9), "damping": (1e-6, 1.0)}
     families = {
-        "SGD": (optax.sgd, {"learning_rate": (1e-3, 2.0)}, min(noisy, s * (1 - b))),
+        "SGD": (optax.sgd, {"learning_rate": (1e-3, 1.9)}, min(noisy, s * (1 - b))),
         "heavy ball": (
             functools.partial(momentum_sgd, nesterov=False),
             both,

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from onepass_jax.core.compiling import jitted_once
 from onepass_jax.core.errors import InputError, check_choice
 from onepass_jax.forecasts.dynamics import Dynamics, MethodTracer
 from onepass_jax.forecasts.extrapolation import errors_of, extrapolate
@@ -153,7 +154,7 @@ class Objective:
             cycles = TracedCycles(recursion, counters, recursion.first_moments(settings))
             return jnp.log(getattr(cycles.after(horizon, planned.leap_to), self.quantity) + 1e-300)
 
-        compiled = jax.jit(jax.value_and_grad(rough))
+        compiled = jitted_once(jax.value_and_grad(rough))
 
         def guide(settings: Settings) -> tuple[float, Mapping[str, np.ndarray]]:
             with float64_on_cpu():
