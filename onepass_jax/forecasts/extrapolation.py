@@ -1,7 +1,7 @@
 """Follows a recursion to the horizon and on to the last step, and checks what it finds."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -140,33 +140,16 @@ def _from_starts(
     followers = [_Follower(dynamics, start, check, most_work) for start in starts]
     curves = [each.through(merged, late[:1].tolist(), begun) for each in followers]
 
-    floor = Errors(
-        *NO_ERROR * np.nanmax([*np.transpose(curves[0]), dynamics.first_errors], axis=0) + 1e-300
-    )
-    least = float(floor.squared_error)
+    largest = np.nanmax([*np.transpose(curves[0]), dynamics.first_errors], axis=0)
+    floor = Errors(*NO_ERROR * largest + 1e-300)
     errors, *others = (_at(curve, merged, ordered) for curve in curves)
     checks = [Check(relative_gap(errors, other, floor), _CLOSURES_DIFFER) for other in others]
     keeps_record = bool(dynamics.findings and dynamics.findings.keeps_record)
     if check is not None:
-        is_checked = (recorded > begun) & (recorded <= horizon)
-        gaps = np.zeros(len(recorded))
-        gaps[is_checked] = check.gaps(_at(curves[0], merged, recorded[is_checked]), floor, begun)
-        place = np.minimum(np.searchsorted(recorded, ordered), len(recorded) - 1)
-        is_beyond = ordered > check.length
-        checks.append(Check(gaps[place], _PATHS_DIFFER))
-        checks.append(
-            Check(np.where(ordered <= begun, 2 * check.record.stderr[place], 0), _PATHS_SPREAD)
-        )
-        checks.append(Check(np.where(is_beyond & keeps_record, np.inf, 0), _RECORD_GROWS))
-        if len(late) and max(each.gap[-1] for each in checks) <= MOST_UNCERTAINTY:
-            first, expected = followers[0].kept[late[0]], _at(curves[0], merged, late[1:])
-            gap = check.late_gap(starts[0], late, first, expected, floor)
-            # A variance forgets an early fault, but in a bias that still falls the two add up.
-            gap = gap + gaps[-1] * errors.squared_bias / (errors.squared_error + least)
-            checks.append(Check(np.where(is_beyond, gap, 0), _PATHS_DIFFER))
-    t, later_t = (
-        (x + recursion.traced.warm_start) * recursion.batch_size for x in (ordered, later)
-    )
+        known = functools.partial(_at, curves[0], merged)
+        checks += _of_paths(check, followers[0], known, ordered, floor, keeps_record)
+    warm_start, batch_size = recursion.traced.warm_start, recursion.batch_size
+    t, later_t = (ordered + warm_start) * batch_size, (later + warm_start) * batch_size
     uncertainty, reason = combined(t, checks)
     errors = masked(errors, uncertainty, reason)
 
@@ -189,7 +172,7 @@ def _from_starts(
     risk_law, _ = far_future.agreed_law([each.risk_law for each in far])
     found = Forecast(
         problem=recursion.problem.name,
-        batch_size=recursion.batch_size,
+        batch_size=batch_size,
         t=t[places],
         squared_error=errors.squared_error[places],
         squared_bias=errors.squared_bias[places],
@@ -205,11 +188,40 @@ def _from_starts(
         risk_rate=risk_law and risk_law.rate,
         risk_limit=risk_law and risk_law.limit,
         paths=check.paths.count if check else 0,
-        paths_until=begun and (begun + recursion.traced.warm_start) * recursion.batch_size,
+        paths_until=begun and (begun + warm_start) * batch_size,
     )
-    curve = _agreed_curve(far, least)
+    curve = _agreed_curve(far, float(floor.squared_error))
     is_after = later[: len(curve)] > horizon
     return Extrapolation(found, later_t[: len(curve)][is_after], curve[is_after], limit_uncertainty)
+
+
+def _of_paths(
+    check: PathCheck,
+    follower: _Follower,
+    known: Callable[[np.ndarray], Errors],
+    asked: np.ndarray,
+    floor: Errors,
+    keeps_record: bool,
+) -> list[Check]:
+    """What the paths find of the first closure, whose errors at any recorded step are `known`."""
+    begun, late, is_beyond = follower.start.step, check.late_steps(asked[-1]), asked > check.length
+    is_checked, gaps = (
+        (check.steps > begun) & (check.steps <= asked[-1]),
+        np.zeros(len(check.steps)),
+    )
+    gaps[is_checked] = check.gaps(known(check.steps[is_checked]), floor, begun)
+    place = np.minimum(np.searchsorted(check.steps, asked), len(check.steps) - 1)
+    # A recursion that starts from the paths is no surer than they are, even where it follows them.
+    spread = 2 * check.record.stderr[place] if begun else np.zeros(len(asked))
+    checks = [Check(gaps[place], _PATHS_DIFFER), Check(spread, _PATHS_SPREAD)]
+    checks.append(Check(np.where(is_beyond & keeps_record, np.inf, 0), _RECORD_GROWS))
+    if len(late) and max(each.gap[-1] for each in checks) <= MOST_UNCERTAINTY:
+        gap = check.late_gap(follower.start, late, follower.kept[late[0]], known(late[1:]), floor)
+        # A variance forgets an early fault, but in a bias that still falls the two add up.
+        errors = known(asked)
+        carried = gaps[-1] * errors.squared_bias / (errors.squared_error + floor.squared_error)
+        checks.append(Check(np.where(is_beyond, gap + carried, 0), _PATHS_DIFFER))
+    return checks
 
 
 def _holds_to_the_end(

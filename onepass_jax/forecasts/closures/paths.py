@@ -63,7 +63,9 @@ class Record(NamedTuple):
     @property
     def stderr(self) -> np.ndarray:
         """Relative, and the larger of the two errors'."""
-        spread = self.squares.std(axis=2) / (self.squares.mean(axis=2) + 1e-300)
+        with np.errstate(all="ignore"):
+            spread = self.squares.std(axis=2) / (self.squares.mean(axis=2) + 1e-300)
+        spread = np.nan_to_num(spread, nan=np.inf, posinf=np.inf)
         return spread.max(axis=0) / np.sqrt(self.squares.shape[2])
 
 
