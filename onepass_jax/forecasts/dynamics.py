@@ -11,6 +11,7 @@ from collections.abc import Callable, Hashable
 import jax
 import numpy as np
 
+from onepass_jax.core.arrays import namespace
 from onepass_jax.core.errors import InputError, check_count
 from onepass_jax.forecasts import moments
 from onepass_jax.forecasts.moments import Effect, Errors, Slope, StateMoments
@@ -148,6 +149,12 @@ def traced_recursion(
 
 def effect_at(recursion: Recursion, start: Start, clock: Clock) -> Callable[[StateMoments], Effect]:
     """What the step at this clock does to the moments. It is pure if the recursion is exact."""
+    if clock.reals.size:  # a float may count steps, and a leap's rounding must not flip its tests
+        xp = namespace(clock.reals)
+        whole = xp.round(clock.reals)
+        rounding = xp.where(abs(whole - clock.reals) < 1e-11 * abs(whole), whole - clock.reals, 0)
+        rounding = rounding if xp is np else jax.lax.stop_gradient(rounding)
+        clock = clock._replace(reals=clock.reals + rounding)
     step, (reals, of_reals) = recursion.step_at(start, clock), recursion.move_reals(clock)
 
     def effect(now: StateMoments) -> Effect:

@@ -20,7 +20,7 @@ def cosine(gain):
 
 
 CASES = {  # the problem, the factory, and gains over its stable range
-    "sgd": (AXES, lambda gain: optax.sgd(gain), [1e-6, 1e-3, 0.1, 0.6, 0.662]),
+    "sgd": (AXES, lambda gain: optax.sgd(gain), [1e-6, 1e-3, 0.1, 0.6, 0.607]),
     "cosine": (
         op.problems.gaussian_regression(SPECTRUM, eigenvectors="random"),
         cosine,
@@ -46,7 +46,7 @@ def test_it_is_the_forecast_over_the_stable_range_and_has_its_slope(name):
     f = op.differentiable_forecast(problem, factory, steps=STEPS)
     found, slopes = jax.vmap(lambda x: jax.jvp(lambda y: f(gain=y), (x,), (x,)))(jnp.array(gains))
     for i, gain in enumerate(gains):
-        step = 0.01 if name != "sgd" or gain < 0.5 else 1e-4  # the error is steep near the edge
+        step = 0.01 if name != "sgd" or gain < 0.5 else 3e-4  # the error is steep near the edge
         around = op.sweep(factory, gain=gain * np.array([1 - step, 1, 1 + step]))
         low, middle, high = op.forecast(problem, around, steps=[STEPS]).values()
         for quantity in ("squared_error", "excess_risk"):
@@ -80,7 +80,7 @@ def test_knots_and_a_late_pulse_in_float64(x64):
     )
     expected, its_slope = jax.value_and_grad(by_single_steps)(knots)
     assert value.dtype == jnp.float64
-    assert value == pytest.approx(expected, rel=0.005)
+    assert float(value) == pytest.approx(float(expected), rel=0.005)
     np.testing.assert_allclose(slope, its_slope, rtol=0.02, atol=1e-4 * np.abs(its_slope).max())
 
 

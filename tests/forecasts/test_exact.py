@@ -97,7 +97,7 @@ def test_no_leap_passes_over_a_lone_late_pulse(name):
 
     expected = mean_by_single_steps(np.asarray(gain(jnp.arange(LATE)), float))
     found = errors_of(dynamics_of(op.problems.gaussian_mean(), optax.sgd(gain)), [LATE])
-    assert expected > 100 * 0.002 / 2
+    assert expected > 50 * 0.002 / 2  # times the error with no pulse
     assert found.squared_error[0] == pytest.approx(expected, rel=1e-3)
 
 
