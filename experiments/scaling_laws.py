@@ -82,7 +82,8 @@ def edges():
 
     def edge(batch_size, damping, nesterov=False):
         factory = functools.partial(momentum_sgd, damping=damping, nesterov=nesterov)
-        return op.largest_stable(problem, factory, batch_size=batch_size, gain=(1e-9, 5.0))
+        with jax.enable_x64(True):  # float32 would round these momenta to 1
+            return op.largest_stable(problem, factory, batch_size=batch_size, gain=(1e-9, 5.0))
 
     sizes, dampings = [256, 1024], [1e-5, 1e-4]
     yield Found("SGD's edge: power of B", 0, slope(sizes, [edge(x, 1.0) for x in sizes]))
@@ -94,10 +95,10 @@ def edges():
     yield Found(
         "Nesterov's edge: power of B",
         HARD["capacity"],
-        slope(sizes, [edge(x, 1e-7, True) for x in sizes]),
+        slope(sizes, [edge(x, 1e-8, True) for x in sizes]),
     )
     yield Found(
-        "Nesterov's edge: power of 1 − ρ", 1, slope(dampings, [edge(8, x, True) for x in dampings])
+        "Nesterov's edge: power of 1 − ρ", 1, slope(dampings, [edge(16, x, True) for x in dampings])
     )
 
 
@@ -175,6 +176,12 @@ def run(quick: bool) -> Report:
         )
         for row in rows
     }
+    plain, constant, growing = (row.value for row in rows if "random features" in row.what)
+    claims["DANA"] = Claim(
+        "Constant momentum keeps SGD's exponent, and a growing one improves it.",
+        bool(abs(constant - plain) <= WITHIN < growing - plain),
+        f"{plain:.3f}, {constant:.3f} and {growing:.3f}",
+    )
     gaps = list(studied(quick))
     claims["study"] = Claim(
         "Simulated runs have the forecast risk.",

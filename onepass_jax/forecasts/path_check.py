@@ -89,7 +89,11 @@ class PathCheck:
         ratios = _ratios(squares, errors, floor)
         octaves = [ratios[:, (steps > step / 2) & (steps <= step)].mean(axis=1) for step in steps]
         over_octaves = np.moveaxis(np.reshape(octaves, (len(steps), *ratios.shape[::2])), 0, 1)
-        return np.maximum(_gap(ratios, _AT_A_STEP), _gap(over_octaves, _OVER_AN_OCTAVE))
+        # An octave tells more than one step, unless that step shows that the fault has passed.
+        gap, stderr = _measured(ratios)
+        return np.maximum(
+            _gap(ratios, _AT_A_STEP), _gap(over_octaves, _OVER_AN_OCTAVE, gap + 2 * stderr)
+        )
 
     def late_steps(self, horizon: int) -> np.ndarray:
         """Where paths begin anew before a far horizon, and then where they are compared."""
@@ -137,12 +141,20 @@ def _ratios(squares: np.ndarray, errors: Errors, floor: Errors) -> np.ndarray:
     )
 
 
-def _gap(ratios: np.ndarray, stderrs: float) -> np.ndarray:
-    """Over the paths, which are the last axis, and for the worse of the two errors."""
+def _measured(ratios: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """How far the logarithm of their mean over the last axis is from 0, and its standard error."""
     with np.errstate(all="ignore"):
-        mean, count = ratios.mean(axis=-1), ratios.shape[-1]
-        gap = np.nan_to_num(np.abs(np.log(mean)), nan=np.inf, posinf=np.inf)
+        mean = ratios.mean(axis=-1)
         # A spread beyond that of one squared normal number is no excuse: rare runs carry the mean.
-        chance = stderrs * np.fmin(ratios.std(axis=-1) / mean, np.sqrt(2)) / np.sqrt(count)
-        is_fault = gap > np.maximum(chance, np.log1p(MOST_UNCERTAINTY))
+        spread = np.fmin(ratios.std(axis=-1) / mean, np.sqrt(2))
+        gap = np.nan_to_num(np.abs(np.log(mean)), nan=np.inf, posinf=np.inf)
+    return gap, spread / np.sqrt(ratios.shape[-1])
+
+
+def _gap(ratios: np.ndarray, stderrs: float, most: np.ndarray | float = np.inf) -> np.ndarray:
+    """For the worse of the two errors: all of a fault, and otherwise what chance leaves."""
+    gap, stderr = _measured(ratios)
+    gap, chance = np.minimum(gap, most), stderrs * stderr
+    is_fault = gap > np.maximum(chance, np.log1p(MOST_UNCERTAINTY))
+    with np.errstate(over="ignore"):
         return np.expm1(np.where(is_fault, gap, np.maximum(gap - chance, 0))).max(axis=0)
