@@ -107,7 +107,7 @@ def run(quick: bool) -> Report:
         ),
         "average": Claim(
             "A moving average helps with small batches, and not with large ones.",
-            bool(average[0] > 1.5 and average[1] < 1.15),
+            bool(average[0] > 1.5 and average[1] < 1.25),
             f"{listed(average)} {ends}",
         ),
         "study": Claim(

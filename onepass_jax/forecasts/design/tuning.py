@@ -180,6 +180,7 @@ class Tuner:
         self.tracer, self.quantity, self.searches = tracer, quantity, 1
         self._factory, self._ranges, self._state = factory, ranges, state
         self._near: np.ndarray | None = None
+        self._near_budget = Budget(None, None, 1)
         self._searched: dict[Budget, _Searched] = {}
 
     def least(self, budget: Budget) -> float:
@@ -236,15 +237,23 @@ class Tuner:
         if not size:
             cost(np.zeros(0))
         elif not (is_guided and self._follow_gradient(objective, cost, middle)):
-            is_near = self._near is not None and cost(self._near) < math.inf
+            # The last best setting is always tried, but far from its budget the valley may be another.
+            is_near = (
+                self._near is not None and cost(self._near) < math.inf and self._is_like(budget)
+            )
             if not is_near:
                 search.scattered(cost, size)
             if min(values.values()) < math.inf:
                 search.by_simplex(cost, np.array(min(values, key=values.__getitem__)), is_near)
         if min(values.values()) < math.inf:
-            self._near = np.array(min(values, key=values.__getitem__))
+            self._near, self._near_budget = np.array(min(values, key=values.__getitem__)), budget
         self._searched[budget] = _Searched(objective, factory, values)
         return self._searched[budget]
+
+    def _is_like(self, budget: Budget) -> bool:
+        """Whether this budget is within a factor of 2 of the last one."""
+        pairs = zip(budget, self._near_budget, strict=True)
+        return all(0.5 <= (now or 1) / (before or 1) <= 2 for now, before in pairs)
 
     def _follow_gradient(
         self, objective: Objective, cost: search.Cost, like: Mapping[str, float]
