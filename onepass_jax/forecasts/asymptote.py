@@ -18,8 +18,10 @@ class Law(NamedTuple):
     limit: float
 
 
-def settled_law(t: np.ndarray, squared_bias: np.ndarray, variance: np.ndarray) -> Law | None:
-    """From values at t, 4t, 16t and so on.
+def settled_law(
+    t: np.ndarray, squared_bias: np.ndarray, variance: np.ndarray, jitter: float
+) -> Law | None:
+    """From values at t, 4t, 16t and so on, which the leaps leave uneven by `jitter`, relatively.
 
     Bias and variance are read apart: a bias that falls as 1/t may still hide a variance at the end.
     """
@@ -30,7 +32,7 @@ def settled_law(t: np.ndarray, squared_bias: np.ndarray, variance: np.ndarray) -
             continue
         if not part[-4:].all():  # it is only now rising out of the rounding
             return None
-        law, rates = _power_law(t, part), _local_rates(t, part)
+        law, rates = _power_law(t, part, jitter), _local_rates(t, part)
         # Noise lets no error fall faster than 1/t for ever, so such a law is a transient's.
         if law is not None and law.rate <= 1:
             laws.append(law)
@@ -62,7 +64,7 @@ def _local_rates(t: np.ndarray, values: np.ndarray) -> np.ndarray:
     return -np.diff(np.log(values[-4:])) / np.diff(np.log(t[-4:]))
 
 
-def _power_law(t: np.ndarray, values: np.ndarray) -> Law | None:
+def _power_law(t: np.ndarray, values: np.ndarray, jitter: float) -> Law | None:
     rates = _local_rates(t, values)
     final = _extrapolated(rates, noise=1.5 * _STEADY)
     if final is None:
@@ -75,7 +77,9 @@ def _power_law(t: np.ndarray, values: np.ndarray) -> Law | None:
     if abs(final - nearest) > 0.02:
         return None
     scaled = (values * t**nearest)[-4:]
-    before, limit = (_extrapolated(each, 0.004 * each[-1]) for each in (scaled[:3], scaled[1:]))
+    before, limit = (
+        _extrapolated(each, 4 * jitter * each[-1]) for each in (scaled[:3], scaled[1:])
+    )
     if limit is None or before is None or abs(before - limit) > 0.02 * limit:
         return None
     return Law(nearest, limit) if abs(limit - scaled[-1]) <= _MOST_EXTRAPOLATED * limit else None

@@ -20,10 +20,11 @@ from onepass_jax.theory.precision import float64_on_cpu
 class _Effort(NamedTuple):
     tolerance: float  # of the leaps
     evaluations: int  # of a cycle; a schedule that never settles would otherwise take for ever
+    jitter: float  # that they leave in the errors, relatively
 
 
 # The first keeps a limit within 0.3%, and the second well within the error of the approximation.
-_EXACT_EFFORT, _APPROXIMATE_EFFORT = _Effort(3e-3, 2500), _Effort(4e-2, 400)
+_EXACT_EFFORT, _APPROXIMATE_EFFORT = _Effort(3e-3, 2500, 1e-3), _Effort(4e-2, 400, 3e-3)
 
 
 class FarFuture(NamedTuple):
@@ -67,7 +68,7 @@ def look_ahead(
         return FarFuture(errors.squared_error, None)
     t, least = later * float(recursion.batch_size), NO_ERROR * errors.excess_risk.max()
     risk = np.where(errors.excess_risk > least, errors.excess_risk, 0)[-7::2]
-    risk_law = asymptote.settled_law(t[-7::2], 0 * risk, risk)
+    risk_law = asymptote.settled_law(t[-7::2], 0 * risk, risk, effort.jitter)
     if asymptote.is_still_forgetting(*slopes):
         # Flat directions that stand still would pass for a limit, but not for a power of t.
         return FarFuture(
@@ -77,7 +78,7 @@ def look_ahead(
     rounding = np.sum(dynamics.start.origin**2) * (1e-15 * (1 if recursion.exact else later)) ** 2
     bias = np.where(errors.squared_bias > rounding + 1e-6 * errors.variance, errors.squared_bias, 0)
     variance = np.where(errors.variance > NO_ERROR * trajectory.scale, errors.variance, 0)
-    law = asymptote.settled_law(t[-7::2], bias[-7::2], variance[-7::2])
+    law = asymptote.settled_law(t[-7::2], bias[-7::2], variance[-7::2], effort.jitter)
     return FarFuture(errors.squared_error, law, risk_law)
 
 

@@ -49,18 +49,18 @@ def test_tune_uses_the_batch_size_of_the_factorys_method():
 def test_several_methods_are_named_as_in_a_study_and_agree_with_it():
     problem = op.problems.gaussian_regression([1.0, 0.5])
     rates = op.sweep(optax.sgd, learning_rate=[0.05, 0.1], batch_size=[1, 4])
-    methods = {"_$\\bad{": rates, "asgd": "asgd", "newton": "newton"}
-    found = op.forecast(problem, methods, examples=400)
+    methods = {"_$\\bad{": rates, "asgd": "asgd", "batch": "batch"}
+    found = op.forecast(problem, methods | {"wild": optax.sgd(5.0)}, examples=400)
     runs = op.study(problem, methods, examples=400, key=jax.random.key(0), forecast=False)
-    assert [*found, *found.refused] == list(runs)
+    assert (list(found), list(found.refused)) == (list(runs), ["wild"])
     for name, each in found.items():
         assert each.t[-1] == runs[name].t[-1] == 400
         for quantity in ("squared_error", "variance", "squared_bias"):
             gap = getattr(each, quantity)[-1] - getattr(runs[name], quantity)[-1]
             assert abs(gap) < 4.5 * runs[name].squared_error_stderr[-1]
-    with pytest.raises(op.InputError, match="newton has no forecast"):
-        found["newton"]
-    assert "newton has no forecast" in repr(found)
+    with pytest.raises(op.InputError, match="wild has no forecast"):
+        found["wild"]
+    assert "wild has no forecast" in repr(found)
     ax = found.plot()
     ax.figure.savefig(io.BytesIO(), format="svg")
     assert len(ax.get_legend().get_texts()) == len(found) + 1

@@ -14,6 +14,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:No forecast can be trusted")
 
 ROTATED = op.problems.gaussian_regression([1, 0.5, 0.1], eigenvectors="random")
 MATRIX = op.problems.gaussian_regression([1, 0.4, 0.15], outputs=2)
+UNEVEN = op.problems.gaussian_regression([1, 0.5, 0.2], noise_slope=[1, 0, 0])
 LOGISTIC = op.problems.logistic_regression([1, 0.5, 0.2])
 
 
@@ -52,7 +53,7 @@ def test_averaged_sign_sgd_has_the_efficiency_of_a_median():
         pytest.param(ROTATED, optax.lion(0.002), 1, id="lion"),
         pytest.param(ROTATED, optax.noisy_sgd(0.01, eta=1.0, gamma=0.0, key=0), 1, id="noisy"),
         pytest.param(MATRIX, contrib.muon(0.005), 4, id="muon"),
-        pytest.param(LOGISTIC, optax.sign_sgd(0.01), 4, id="sign"),
+        pytest.param(UNEVEN, optax.sign_sgd(0.01), 4, id="sign"),
     ],
 )
 def test_a_recursion_that_starts_itself_is_within_twelve_per_cent(problem, tx, batch_size):

@@ -44,6 +44,7 @@ class BatchPicker:
 
     def __init__(self, problem: Problem, batch_size: int) -> None:
         self._problem, self._batch_size = problem, batch_size
+        self._in_float64 = jax.enable_x64.value  # the user's mode, in which alone to draw
         self.gradient = gradient_program(
             problem.loss, problem.init, problem.source.example_shapes()
         )
@@ -98,7 +99,8 @@ class BatchPicker:
         problem, rows, size = self._problem, self._problem.source.rows, self._batch_size
         count = max(least, min(_POOL_BATCHES, _POOL_NUMBERS // (size * problem.example_size)))
         if rows is None:
-            examples = problem.examples(count * size, which)
+            with jax.enable_x64(self._in_float64):
+                examples = problem.examples(count * size, which)
         else:
             total = count_rows(rows)
             if total <= count * size:  # whole passes, so that each row has its true share

@@ -31,7 +31,8 @@ def widths(
     """For each entry of x. `noise` and `curvature` are the diagonals of Cov g and of H."""
     centre = np.abs(origin + now.mean)
     sd = np.sqrt(np.abs(moments.diagonal(now.covariance)))
-    found = np.where(closure.roles.positive, centre, np.maximum(sd, 1e-6 * centre)).ravel()
+    # A late average moves by a billionth of a nudge, which must still be far above its rounding.
+    found = np.where(closure.roles.positive, centre, np.maximum(sd, 1e-2 * centre)).ravel()
     # The parameters may have settled far within the noise, and still act only through the gradient.
     found[point] = np.maximum(found[point], np.sqrt(np.abs(noise)) / np.abs(curvature))
     return (_AT_A_JUMP if jumps else _ELSEWHERE) * found.reshape(sd.shape) + 1e-150

@@ -237,7 +237,7 @@ class Tuner:
         if not size:
             cost(np.zeros(0))
         elif not (is_guided and self._follow_gradient(objective, cost, middle)):
-            # The last best setting is always tried, but far from its budget the valley may be another.
+            # The last best setting is always tried, but far from its budget it may mislead.
             is_near = (
                 self._near is not None and cost(self._near) < math.inf and self._is_like(budget)
             )
