@@ -70,12 +70,11 @@ def test_first_order_methods_reach_their_limits_and_the_rest_say_why(make, tmp_p
 
 
 @slow
-def test_many_dimensions_at_a_corner_need_no_matrix(monkeypatch):
-    monkeypatch.delattr(op.problems.diagonal.DiagonalProblem, "_truth")
-    monkeypatch.delattr(op.Problem, "_truth")
+def test_many_dimensions_at_a_corner_need_no_matrix():
     problem = op.problems.quantile_regression(1 / np.arange(1.0, 201))
-    result = op.study(problem, runs=8, steps=100, covariances=False, key=jax.random.key(0))
+    result = op.study(problem, runs=8, steps=100, covariances=False, **OPTIONS)
     assert result["asgd"].limit == pytest.approx(np.pi / 2 * 200 * 201 / 2)
+    assert "truth" not in vars(problem.model)
 
 
 @slow

@@ -24,5 +24,6 @@ def test_one_run_after_another_gives_what_all_at_once_gives(monkeypatch):
     together = estimates()
     assert not calls
     monkeypatch.setattr(stepping, "_LARGE_MATRIX", 0)
+    jax.clear_caches()  # an equal method would use the program that is already compiled
     np.testing.assert_allclose(estimates(), together, atol=1e-4)
     assert calls
