@@ -130,11 +130,14 @@ def test_the_table_says_when_runs_leave_the_forecast_and_why_there_is_none():
         sample=jax.random.normal,
         **{"init": 0.0, "optimum": 0.0, "hessian": 1.0, "gradient_covariance": 2.0},
     )
-    methods = {"sgd": op.sgd(inverse_time()), "lion": optax.lion(0.01)}
+    methods = {
+        "sgd": op.sgd(inverse_time()),
+        "size": op.Method(op.sgd(0.1), estimate=lambda _, w: abs(w)),
+    }
     result = op.study(lying, methods, runs=1024, steps=100, key=KEY)
     assert result["sgd"].follows_forecast is False
     assert " NO " in repr(result)
-    assert "No forecast for lion. This optimiser's step jumps" in repr(result)
+    assert "No forecast for size. A forecast needs an estimate that is linear" in repr(result)
 
 
 def test_format_version_2_still_opens():

@@ -97,8 +97,7 @@ def test_a_billion_values_are_refused_before_they_are_listed(call, message):
 @pytest.mark.slow
 def test_control_characters_in_names_leave_every_svg_valid():
     odd = "\x00\uffff"
-    problem = op.problems.gaussian_mean()
-    problem.name = odd
+    problem = op.problems.from_data((np.c_[[0.0, 1, 2, 3]], [1.0, 4, 4, 7]), name=odd)
     methods = {
         odd: op.sweep(lambda **gain: op.inference.plug_in(op.asgd(gain[odd])), **{odd: [0.1, 0.2]})
     }
