@@ -98,7 +98,9 @@ class PathCheck:
     def late_steps(self, horizon: int) -> np.ndarray:
         """Where paths begin anew before a far horizon, and then where they are compared."""
         period = self._dynamics.counters.period
-        first = max(self.length, horizon - self.length // 2) // period * period
+        # Steps with curvature are costly, and their gains have mostly decayed by then.
+        length = self.length // (16 if self._dynamics.recursion.traced.curvature else 2)
+        first = max(self.length, horizon - length) // period * period
         if horizon < first + 2 * _LATE_RECORDS:
             return np.zeros(0, int)
         return np.array(

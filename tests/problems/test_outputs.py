@@ -48,7 +48,9 @@ def test_rmsprop_sees_only_the_residual_of_its_own_output():
 @pytest.mark.slow
 def test_the_standard_methods_reach_their_limits():
     problem = op.problems.gaussian_regression(H, outputs=3, eigenvectors="random")
-    result = op.study(problem, ["newton", "batch"], key=jax.random.key(0), runs=256, steps=1000)
+    result = op.study(
+        problem, ["newton", "batch"], key=jax.random.key(0), runs=256, steps=1000, forecast=False
+    )
     for name in ("newton", "batch"):
         last = result[name].t[-1] * result[name].squared_error[-1]
         assert last == pytest.approx(3 * 8.0, rel=0.25)  # 7 standard errors

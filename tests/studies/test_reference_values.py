@@ -68,7 +68,9 @@ def test_preconditioners_with_mini_batches():
     fisher = op.natural_gradient("empirical", damping=10)  # or its first steps overshoot
     start_near = problems.gaussian_regression(np.diag(A.hessian), init=1.0)
     methods = {"newton": efficient(op.newton(damping=0.1)), "empirical": efficient(fisher)}
-    result = op.study(start_near, methods, runs=512, steps=4000, batch_size=8, key=KEY)
+    result = op.study(
+        start_near, methods, runs=512, steps=4000, batch_size=8, key=KEY, forecast=False
+    )
     assert_ratio(result["newton"], 1)
     assert_ratio(result["empirical"], 1, 0.01)
 
@@ -107,7 +109,9 @@ def test_design_a_log():
 )
 def test_natural_gradient_reaches_cramer_rao(make, arguments, ratio):
     steps = 3000 if make is problems.gamma_density else 10_000  # its sampler is slow
-    result = op.study(make(*arguments), ["natural_gradient"], runs=2048, steps=steps, key=KEY)
+    result = op.study(
+        make(*arguments), ["natural_gradient"], runs=2048, steps=steps, key=KEY, forecast=False
+    )
     assert_ratio(result["natural_gradient"], ratio, 0.016)
 
 
@@ -116,7 +120,9 @@ def test_natural_gradient_on_a_multivariate_gaussian_from_a_cold_start():
     problem = problems.multivariate_gaussian_density(np.ones(3), sigma)
     method = efficient(op.natural_gradient(problem.fisher, t0=1))
     assert_ratio(
-        op.study(problem, {"it": method}, runs=768, steps=2000, key=KEY)["it"], 0.992, 0.016
+        op.study(problem, {"it": method}, runs=768, steps=2000, key=KEY, forecast=False)["it"],
+        0.992,
+        0.016,
     )
 
 
@@ -158,6 +164,6 @@ def test_randhie_least_squares():
 def test_randhie_poisson_reaches_the_sandwich_and_not_the_inverse_hessian():
     problem = problems.randhie(loss="poisson")
     assert np.trace(np.linalg.inv(problem.hessian)) == pytest.approx(4.159, abs=1e-3)
-    result = op.study(problem, ["newton", "batch"], runs=640, steps=20_000, key=KEY)
+    result = op.study(problem, ["newton", "batch"], runs=640, steps=20_000, key=KEY, forecast=False)
     assert_ratio(result["newton"], 1.014, 0.002)
     assert_ratio(result["batch"], 1)

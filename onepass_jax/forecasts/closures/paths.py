@@ -29,7 +29,7 @@ _VARIANCE = 1e-3  # that is aimed at, of the mean of the paths' errors, relative
 # Where that costs too much, there are only as many paths as that takes. Then they get shorter, then
 # fewer, and then shorter again.
 _SHORT, _FEWEST_PATHS, _SHORTEST = 1024, 32, 256
-_WORK, _WORK_WITH_CURVATURE = 2e9, 2e10  # operations, of which a core does about 10⁹ a second
+_WORK, _WORK_WITH_CURVATURE = 2e9, 1e10  # operations, of which a core does about 10⁹ a second
 _WORK_OF_A_DRAW = 10
 _STEPS_FOR_CURVATURE = 100  # for each parameter; an estimate's bias is then about 1%
 _NUMBERS_AT_ONCE = 2**21  # of examples
