@@ -30,7 +30,6 @@ _MOST_EXACT_EVALUATIONS, _MOST_APPROXIMATE_EVALUATIONS = 200_000, 12_000
 MOST_WORK = 2e12  # multiplications: some minutes
 # Of the leaps. The first keeps the errors below 0.1%, and the second well below the closure's own.
 _EXACT_TOLERANCE, _APPROXIMATE_TOLERANCE = 7e-4, 4e-2
-_IN_A_SEARCH = 6e-3  # which halves the leaps, and leaves errors of a tenth of a per cent or so
 
 _CLOSURES_DIFFER = "two approximations differ by {}, as where the gain or the error is large"
 _PATHS_DIFFER = (
@@ -53,15 +52,18 @@ class Extrapolation(NamedTuple):
     limit_uncertainty: float
 
 
-def errors_of(dynamics: Dynamics, steps: Sequence[int]) -> Errors:
-    """The errors at these increasing steps, under the first closure and with no check of it."""
+def errors_of(dynamics: Dynamics, steps: Sequence[int], tolerance: float = 0.0) -> Errors:
+    """The errors at these increasing steps, under the first closure and with no check of it.
+
+    The leaps take `tolerance`, if that is coarser than a forecast's.
+    """
     own, dynamics = _own_steps(dynamics, steps, MOST_WORK), dynamics.tried_out()
     check, start = None, dynamics.starts[0]
     if dynamics.recursion.traced.starts_from_paths:
         check = _path_check(dynamics, own)
         start = check.starts(check.first_steps)[0] if check else start
     follower = _Follower(dynamics, start, check, MOST_WORK)
-    follower.trajectory.leaper.tolerance = max(follower.trajectory.leaper.tolerance, _IN_A_SEARCH)
+    follower.trajectory.leaper.tolerance = max(follower.trajectory.leaper.tolerance, tolerance)
     return follower.through(own)
 
 

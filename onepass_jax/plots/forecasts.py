@@ -58,9 +58,10 @@ def _finished(
         ax.plot(t, efficient_limit / t, "k--", lw=1.1, label=r"tr $H^{-1}GH^{-1}/t$")
     ax.set(xscale="log", yscale="log", title=literal(title), xlabel="examples seen, $t$")
     ax.set_ylabel(r"$E\,|w_t - w^*|^2$")
-    if np.nanmin(total) > 0:  # the bias may fall by hundreds of powers of ten
-        least = min(np.nanmin(total), efficient_limit / t[-1] or np.inf)
-        ax.set_ylim(least / 10, np.nanmax(total) * 10)
+    total = total[np.isfinite(total)]  # an optimum of too few examples has no finite error
+    if len(total) and total.min() > 0:  # the bias may fall by hundreds of powers of ten
+        least = min(total.min(), efficient_limit / t[-1] or np.inf)
+        ax.set_ylim(least / 10, total.max() * 10)
     ax.legend(
         ax.lines, [str(line.get_label()) for line in ax.lines], fontsize="small", frameon=False
     )

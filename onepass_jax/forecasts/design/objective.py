@@ -38,6 +38,7 @@ LABELS = {"squared_error": "MSE", "excess_risk": "excess risk", "loss_change": "
 _STANDARD_FACTORIES = {"sgd": optimizers.sgd, "asgd": optimizers.asgd}
 _MOST_WORK = 1e13  # multiplications, in a whole search: about an hour
 _EVALUATIONS = 100  # of a step, in a typical forecast that stops at its horizon
+_TOLERANCE = 6e-3  # of the leaps; it halves their number, and leaves errors of 0.1 to 0.3%
 _SMALL_CHANGE = 1e-3  # of a network's loss; above it, a change is compared by its logarithm
 
 
@@ -91,7 +92,7 @@ class Objective:
         try:
             if self.is_network:
                 return self.value_of(self.forecast(settings))
-            errors = errors_of(self.dynamics(settings), [horizon])
+            errors = errors_of(self.dynamics(settings), [horizon], _TOLERANCE)
         except passed_over as error:
             self.refusal = str(error)
             return math.inf

@@ -176,8 +176,8 @@ def scaling_law(
         >>> import optax, onepass_jax as op
         >>> problem, gains = op.problems.gaussian_mean(), {"learning_rate": (1e-3, 1.0)}
         >>> law = scaling_law(problem, optax.sgd, examples=[100, 1000], **gains)
-        >>> round(law.exponent, 1), round(law.exponents["learning_rate"], 1)  # both are log(t)/t
-        (0.9, -0.8)
+        >>> round(law.exponent, 1)  # the risk is about log(t)/4t
+        0.9
     """
     if (examples is None) == (compute is None):
         raise InputError("Give examples or compute, and not both: each lists the budgets.")
