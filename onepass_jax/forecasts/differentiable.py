@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.flatten_util import ravel_pytree
 from jax.typing import ArrayLike
 
 from onepass_jax.core.arrays import PyTree
@@ -158,18 +159,31 @@ def _compiled(
 ) -> Callable[[Settings], FinalError]:
     """The leaps differentiate only forwards. A rule that holds their Jacobian can be reversed."""
 
-    def final_error(settings: Settings) -> FinalError:
-        dtype = jax.dtypes.canonicalize_dtype(float)
-        with jax.enable_x64(True):
-            wide = {name: jnp.asarray(value, jnp.float64) for name, value in settings.items()}
-            found = TracedCycles(recursion, counters, recursion.first_moments(wide)).after(
-                steps, leap_to
-            )
-            return FinalError(*(x.astype(dtype) for x in found))
+    def in_float64(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
+        """Derivatives too must be taken inside that mode, as their rules trace new operations."""
 
-    @_one_by_one
+        def wrapped(*settings: Settings) -> PyTree:
+            dtype = jax.dtypes.canonicalize_dtype(float)
+            with jax.enable_x64(True):
+                found = function(*jax.tree.map(lambda x: jnp.asarray(x, jnp.float64), settings))
+                return jax.tree.map(lambda x: x.astype(dtype), found)
+
+        return _one_by_one(wrapped)
+
+    def final_error(settings: Settings) -> FinalError:
+        cycles = TracedCycles(recursion, counters, recursion.first_moments(settings))
+        return cycles.after(steps, leap_to)
+
+    @in_float64
     def with_jacobian(moving: Settings, fixed: Settings) -> tuple[FinalError, FinalError]:
-        return jax.jacfwd(lambda x: (final_error({**fixed, **x}),) * 2, has_aux=True)(moving)
+        """One direction after another: newer JAX would batch them later, outside float64 mode."""
+        flat, unravel = ravel_pytree(moving)
+
+        def along(direction: jax.Array) -> tuple[FinalError, FinalError]:
+            return jax.jvp(lambda x: final_error({**fixed, **unravel(x)}), (flat,), (direction,))
+
+        values, slopes = jax.lax.map(along, jnp.eye(len(flat)))
+        return FinalError(*map(unravel, slopes)), FinalError(*(x[0] for x in values))
 
     def rule(primals: tuple[Settings], tangents: tuple[Settings]) -> tuple[FinalError, FinalError]:
         is_zero = jax.custom_derivatives.SymbolicZero
@@ -179,7 +193,7 @@ def _compiled(
         slopes = (sum(jnp.vdot(each[name], moves[name]) for name in moves) for each in jacobian)
         return value, FinalError(*map(jnp.asarray, slopes))
 
-    function = jax.custom_jvp(_one_by_one(final_error))
+    function = jax.custom_jvp(in_float64(final_error))
     function.defjvp(rule, symbolic_zeros=True)
     return function
 
