@@ -47,6 +47,8 @@ def left_out(sandwich: Sandwich, shown: np.ndarray) -> Aliasing:
         if _is_harmless(sandwich, move, int(is_aliased.sum())):
             contrasts = contrasts - contrasts @ shifts @ contrasts[is_aliased]
             contrasts[is_aliased] = 0
+            # The rounding that is left on a constant column would count as depending on it.
+            contrasts[:, shown[is_aliased & (hessian.diagonal()[shown] == 0)]] = 0
             return Aliasing(is_aliased, contrasts, move)
     return Aliasing(np.zeros(len(shown), bool), contrasts, np.zeros_like(theta))
 

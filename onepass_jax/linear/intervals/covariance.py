@@ -110,11 +110,7 @@ def from_sums(sandwich: Sandwich, theta: np.ndarray, features: Sequence[str] | N
     is_aliased = np.zeros(len(shown), bool)
     if collinear.any():
         is_aliased, contrasts, move = aliasing.left_out(sandwich, shown)
-        # A penalty on the aliased columns changes no contrast that is left, and spares the sparse
-        # solver a null space, into which its rounding would grow.
-        pinned, at = 0.0 * l2, places[np.tile(is_aliased, outputs)]
-        pinned[at] = hessian.diagonal()[at] * sandwich.is_wide
-        free_bread, collinear = solved(sandwich, pinned, contrasts)
+        free_bread, collinear = solved(sandwich, 0 * l2, contrasts)
         theta = theta + move[: len(theta)]
         theta[0] -= sums.centre @ move
         theta[shown[is_aliased]] = 0
