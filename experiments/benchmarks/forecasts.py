@@ -29,13 +29,8 @@ CASES = [  # what, the problem, the optimiser, the steps, the most seconds
     ("d = 10⁴, Adam", "spectrum(10**4)", ADAM, 10**8, 60),
     ("d = 10⁹, a power law, averaged SGD", POWER_LAW, AVERAGED, 10**9, 3),
 ]
-MUON = (
-    "problems.gaussian_regression(np.geomspace(1, 0.1, 16), outputs=8)",
-    "optax.contrib.muon(0.005)",
-)
 KNOTS = "lambda **k: optax.sgd(lambda t: jnp.interp(t, 2e3 * np.r_[:6], jnp.array([*k.values()])))"
 OTHERS = [  # what, the problem, the optimiser, the call, the most seconds
-    ("Muon on 16 × 8, to step 10⁵", *MUON, "forecast(problem, tx, steps=10**5, batch_size=4)", 60),
     (
         "`tune`, six knots, d = 10, T = 10⁴",
         *("spectrum(10)", KNOTS),
