@@ -118,6 +118,20 @@ class Draws(NamedTuple):
             )
             yield offset, stretch
 
+    def stretch_bytes(self) -> int:
+        """What drawing a stretch takes on an accelerator: the examples, and the temporaries.
+
+        A sampler may need far more than it returns, so this compiles the program and asks XLA.
+        """
+        if self.sequence is None:
+            arguments = *self._arguments(0), self.blocks_per_stretch
+            program = jitted(draw_many, "shape", "count").lower(*arguments)
+        else:
+            arguments = self.sequence, self.first_state(), (self.stretch_steps, self.batch_size)
+            program = jitted(go_on, "shape", one_thread=True).lower(*arguments)
+        usage = program.compile().memory_analysis()
+        return usage.temp_size_in_bytes + usage.output_size_in_bytes
+
     def first_state(self) -> PyTree:
         """Of the sequence."""
         return jitted(sequences.begin)(self.sequence, self.key, self._run_ids)

@@ -33,13 +33,26 @@ from onepass_jax.studies.engine.one_run import Objective
 
 # A CPU is fastest on what fits its cache. An accelerator needs many runs to keep it busy.
 _ACCELERATOR_BLOCKS = 256
-_ACCELERATOR_TILE_BYTES = 2**29
+# For drawing a stretch, and for a tile's states. The next stretch is drawn while one is in use, and
+# the steps have temporaries too, so on a small device each gets only a share of the memory.
+_ACCELERATOR_BYTES, _SHARE_OF_DEVICE = 2**29, 1 / 8
 _MOST_BLOCKS_PER_STRETCH = 32  # Ctrl-C, checkpoints and the progress bar wait for a stretch to end
 
 
 def on_accelerator() -> bool:
     """Whether to shape the work for a GPU or TPU. That shape also runs on a CPU, for tests."""
     return jax.default_backend() != "cpu"
+
+
+def memory_budget() -> int:
+    """The bytes that drawing one stretch may take on an accelerator."""
+    return int(min(_ACCELERATOR_BYTES, _SHARE_OF_DEVICE * _device_memory()))
+
+
+def _device_memory() -> float:
+    """The bytes that JAX may use on the smallest device; infinite if none says, as on a CPU."""
+    statistics = [device.memory_stats() or {} for device in jax.local_devices()]
+    return min(each.get("bytes_limit", math.inf) for each in statistics)
 
 
 def covariances_fit(size: int, records: int) -> bool:
@@ -84,7 +97,7 @@ class Engine:
         needed += 3 * _bytes(tile.draws.blank_block()) + self._record_bytes(tile)
         needed += 8 * records * size**2 * self.recording.covariances
         require_memory(
-            needed * min(_most_threads(), math.ceil(self.runs / RUNS_PER_BLOCK)),
+            needed * min(_most_threads(), self._blocks),
             f"A study of {size:,} parameters with these methods",
             "Study fewer methods at once, use smaller batches or fewer records, or pass "
             "diagonal=True to the preconditioners.",
@@ -100,28 +113,58 @@ class Engine:
 
     def tiles(self, saved: Sequence[range] = ()) -> list[Tile]:
         """Tiles that cover the runs. Runs that were `saved` together stay together."""
-        blocks, devices = math.ceil(self.runs / RUNS_PER_BLOCK), jax.device_count()
-        most = self._most_blocks_per_tile()
-        width = math.ceil(blocks / (devices * math.ceil(blocks / (devices * most))))
-        places = [self._place(device, self._shaped(width)) for device in jax.local_devices()]
+        width, draws = self._accelerators_shape() if on_accelerator() else (1, self.draws)
+        places = [self._place(device, draws) for device in jax.local_devices()]
         return [
             places[index // jax.process_count() % len(places)](run_blocks)
-            for index, run_blocks in enumerate(_cut(blocks, width, saved))
+            for index, run_blocks in enumerate(_cut(self._blocks, width, saved))
         ]
+
+    @property
+    def _blocks(self) -> int:
+        return math.ceil(self.runs / RUNS_PER_BLOCK)
 
     @property
     def _horizon(self) -> int:
         return max(lane.record_steps[-1] for lane in self.lanes)
 
-    def _shaped(self, width: int) -> Draws:
-        """The draws of tiles that have this many blocks of runs."""
-        if not on_accelerator():
-            return self.draws
-        fitting = _ACCELERATOR_TILE_BYTES // (width * _bytes(self.draws.blank_block()))
+    def _accelerators_shape(self) -> tuple[int, Draws]:
+        """The blocks of runs in a tile, and draws whose stretches are within the budget.
+
+        One block is compiled first, as a GPU's compiler tries its kernels on arrays of full size.
+        """
+        budget, tile = memory_budget(), self.first_tile()
+
+        def drawing_bytes(width: int, count: int) -> int:
+            draws = tile.draws._replace(run_blocks=np.arange(width), blocks_per_stretch=count)
+            with jax.default_device(tile.device):
+                return draws.stretch_bytes()
+
+        block = drawing_bytes(1, 1)
+        if block > (memory := _device_memory()):
+            raise InputError(
+                f"Drawing one block of examples for {RUNS_PER_BLOCK} runs would take "
+                f"{block / 2**30:,.2f} GiB, and the device has {memory / 2**30:,.2f} GiB. "
+                "Use a smaller batch_size, or a sampler that needs less memory."
+            )
+        held = _bytes([lane.shapes(tile) for lane in self.lanes]) + self._record_bytes(tile)
+        width = self._even_width(min(_ACCELERATOR_BLOCKS, budget // (block + held)))
         needed = math.ceil(self._horizon / self.draws.block_steps)
-        # A power of two, so that most horizons share their compiled programs.
-        most = max(1, min(_MOST_BLOCKS_PER_STRETCH, fitting, 2 * needed - 1))
-        return self.draws._replace(accelerated=True, blocks_per_stretch=2 ** int(math.log2(most)))
+        most = max(1, min(_MOST_BLOCKS_PER_STRETCH, budget // (width * block), 2 * needed - 1))
+        count = 2 ** int(math.log2(most))  # so that most horizons share their compiled programs
+        # XLA fuses each shape in its own way, so many blocks may take more than as many times one.
+        while width * count > 1 and drawing_bytes(width, count) > budget:
+            width, count = (width, count // 2) if count > 1 else (self._even_width(width // 2), 1)
+        if jax.process_count() > 1:  # hosts may differ in their devices, but not in their tiles
+            mine = np.array(width)
+            width = int(np.min(hosts.gather(mine, like=mine)))
+        return width, self.draws._replace(accelerated=True, blocks_per_stretch=count)
+
+    def _even_width(self, most: int) -> int:
+        """At most `most` blocks, if that is one or more, and as many tiles on each device."""
+        devices = jax.device_count()
+        rounds = math.ceil(self._blocks / (devices * max(1, most)))
+        return math.ceil(self._blocks / (devices * rounds))
 
     def _place(self, device: Any, draws: Draws) -> Callable[[np.ndarray], Tile]:
         constants = draws.sample_block, draws.sequence, jax.random.key_data(draws.key)
@@ -130,14 +173,6 @@ class Engine:
         key = jax.random.wrap_key_data(key_data, impl="threefry2x32")
         placed = draws._replace(sample_block=sample_block, sequence=sequence, key=key)
         return lambda blocks: Tile(placed._replace(run_blocks=blocks), objective, device)
-
-    def _most_blocks_per_tile(self) -> int:
-        if not on_accelerator():
-            return 1
-        tile = self.first_tile()
-        size = _bytes([tile.draws.blank_block(), [lane.shapes(tile) for lane in self.lanes]])
-        size += self._record_bytes(tile)
-        return max(1, min(_ACCELERATOR_BLOCKS, _ACCELERATOR_TILE_BYTES // size))
 
     def _record_bytes(self, tile: Tile) -> int:
         """Of the estimates that a block of runs holds."""

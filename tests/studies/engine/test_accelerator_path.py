@@ -163,7 +163,7 @@ def calls(monkeypatch):
             counts[function.__name__] += 1
             return compiled(*arguments)
 
-        counted.eval_shape = compiled.eval_shape
+        counted.eval_shape, counted.lower = compiled.eval_shape, compiled.lower
         return counted
 
     for module in (draws, empirical, lanes):
@@ -200,6 +200,67 @@ def test_a_tile_makes_few_calls_and_reads_nothing_back(calls):
         "add_block": 50 + 1,  # one block has a record inside it
         "begin_search": 2,
     }
+
+
+def teacher_problem():
+    """Its examples have 6 numbers, and its sampler a 5→512→512 network."""
+    rng = np.random.default_rng(0)
+    first, second = (rng.normal(size=(512, n)).astype(np.float32) / n**0.5 for n in (5, 512))
+
+    def sample(key):
+        x = jax.random.normal(key, (5,))
+        return x, jnp.tanh(second @ jnp.tanh(first @ x)).mean()
+
+    def loss(w, example):
+        return (w @ example[0] - example[1]) ** 2
+
+    return op.Problem(loss=loss, sample=sample, init=np.zeros(5), optimum="unknown")
+
+
+def tiles_on(memory, problem, runs):
+    """The tiles of a long study, on an accelerator that has this many bytes."""
+    build = FixedMethod.of(op.Method(optax.sgd(0.1)))
+    lane = lanes.TransformLane(problem, None, (10_000,), 0, build, {}, 0.95)
+    engine = scheduler.Engine(problem, None, [lane], draws.Draws.of(problem, KEY, 1), runs)
+    device = type(jax.local_devices()[0])
+    with (
+        mock.patch.object(scheduler, "on_accelerator", return_value=True),
+        mock.patch.object(device, "memory_stats", return_value={"bytes_limit": memory}),
+    ):
+        return engine.tiles()
+
+
+def compiled_bytes(tile):
+    own = tile.draws
+    shape = own.block_steps, own.batch_size, 128
+    arguments = own.sample_block, own.key, own.run_blocks, 0, shape, own.blocks_per_stretch
+    program = jax.jit(draws.draw_many, static_argnums=(4, 5)).lower(*arguments).compile()
+    usage = program.memory_analysis()
+    return usage.temp_size_in_bytes + usage.output_size_in_bytes
+
+
+def test_a_stretch_is_sized_by_its_program_and_its_device():
+    teacher = teacher_problem()
+    for problem, memory, budget in (teacher, 80 * 2**30, 2**29), (SMALL, 2**30, 2**27):
+        found = tiles_on(memory, problem, 5000)
+        assert budget / 4 < compiled_bytes(found[0]) <= budget
+        assert sum(tile.draws.runs for tile in found) >= 5000
+    with pytest.raises(op.InputError, match=r"the device has 0\.03 GiB"):
+        tiles_on(2**25, teacher, 5000)
+
+
+def test_a_stretch_shrinks_until_the_very_program_fits(monkeypatch):
+    def quadratic(own):
+        return 2**23 * (len(own.run_blocks) * own.blocks_per_stretch) ** 2
+
+    monkeypatch.setattr(draws.Draws, "stretch_bytes", quadratic)
+    for runs in 256, 4096:
+        assert quadratic(tiles_on(2**40, SMALL, runs)[0].draws) == 2**29
+
+
+def test_the_cpus_shape_compiles_nothing_to_size_a_stretch(monkeypatch):
+    monkeypatch.delattr(draws.Draws, "stretch_bytes")
+    run("cpu")
 
 
 def test_records_cross_to_the_host_once_for_each_tile():
