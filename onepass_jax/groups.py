@@ -47,6 +47,9 @@ def scores(values: ArrayLike, groups: ArrayLike) -> GroupScores:
     A group of under 20 rows reaches 95% only with no error at all, so compare breadths on the
     same rows.
 
+    Groups also matter to error bars, as only different groups may be independent. `op.fit`,
+    `op.problems.from_data` and `op.theory.effective_examples` take `groups=` for that.
+
     Args:
         values: A score for each row, where more is better.
         groups: The id of each row's group: numbers or strings, in any order.

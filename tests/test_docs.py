@@ -50,3 +50,14 @@ def test_links_lead_to_files(page):
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text("utf-8")
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+
+
+def test_each_figure_is_shown_once():
+    text = " ".join(page.read_text("utf-8") for page in PAGES)
+    figures = [path.name for path in (ROOT / "docs" / "figures").glob("*.png")]
+    assert sorted(re.findall(r"figures/([^)]+\.png)\)", text)) == sorted(figures)
+
+
+def test_no_example_is_marked_so_that_it_is_never_run():
+    unrun = re.compile(r"^\s*```(?!python$)py", re.MULTILINE)
+    assert [page.name for page in PAGES if unrun.search(page.read_text("utf-8"))] == []

@@ -1,6 +1,7 @@
 """How a study scales, and what intervals and checkpoints cost it. Averaged SGD at d = 10.
 
-Parts: runs, extras, hosts. `hosts` needs Linux and two cores.
+Parts: runs, extras, hosts. `hosts` needs Linux and two cores. Checkpoints cost less than the noise
+of the timing, and may even seem to save time, so the plain study is timed twice to show that noise.
 """
 
 import os
@@ -50,12 +51,13 @@ def extras():
         {
             "plain": lambda: study(**size),
             "checkpoint": with_checkpoint,
+            "plain again": lambda: study(**size),
             "intervals": lambda: study(with_intervals, **size),
         },
         repeats=5,
     )
-    added = 100 * (seconds["checkpoint"] / seconds["plain"] - 1)
-    yield Figure("time that checkpoints add", added, "%", at_most=5)
+    yield Figure("time with checkpoints", seconds["checkpoint"] / seconds["plain"], at_most=1.05)
+    yield Figure("time with no change, which is noise", seconds["plain again"] / seconds["plain"])
     slowdown = seconds["intervals"] / seconds["plain"]
     yield Figure("time with diagonal random scaling", slowdown, at_most=1.5)
 

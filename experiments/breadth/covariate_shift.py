@@ -1,4 +1,10 @@
-"""Taggers trained for average error or for breadth, tested where other words are frequent."""
+"""Taggers trained for average error or for breadth, tested where other words are frequent.
+
+The features are hashed into 1,000 columns, so words compete for weights. Training for breadth draws
+a token in proportion to its word's count to the power −½. The shifted test weighs a token by that
+count to the power −β, which leaves P(Y | X) alone, and is the very kind of shift that those weights
+expect. The natural shift is from speech to writing.
+"""
 
 import collections
 

@@ -1,4 +1,10 @@
-"""MNIST's 60,000 digits come from 539 writers. How many independent examples is that?"""
+"""MNIST's 60,000 digits come from 539 writers. How many independent examples is that?
+
+A logistic regression on 20 principal components tells the digits 5 to 9 from the rest. The variance
+of its coefficients over 150 resamplings of the writers is held against the predictions for
+independent digits and for clusters. Test errors compare 1,000 digits of about nine writers with
+1,000 of any.
+"""
 
 import collections
 from typing import Any

@@ -1,4 +1,9 @@
-"""From scores for each seed to curves with error bars, and to claims."""
+"""From scores for each seed to curves with error bars, and to claims.
+
+Bars and ± are one standard error over the seeds. Seeds split the same data again, so the bars leave
+out the luck of the data set. A comparison holds if Student's 95% interval for the difference,
+paired by seed, is above zero.
+"""
 
 from typing import Any
 

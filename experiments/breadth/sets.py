@@ -1,4 +1,11 @@
-"""Tagged words from MASC, and MNIST's digits with their writers. Both come from $ONEPASS_DATA."""
+"""Tagged words from MASC, and MNIST's digits with their writers. Both come from $ONEPASS_DATA.
+
+MASC is by Nancy Ide and the American National Corpus. It is split by line, and tagged with 42 parts
+of speech by one pass of averaged SGD. A word is served if 95% of its test tokens get the right tag.
+
+MNIST is by LeCun, Cortes and Burges, and its writers are from Yadav and Bottou's QMNIST. Its
+training file is read at 14×14 pixels, and split by writer.
+"""
 
 import functools
 import re

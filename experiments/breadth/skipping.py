@@ -1,4 +1,13 @@
-"""One pass over MASC that skips what it knows: breadth against the number of updates."""
+"""One pass over MASC that skips what it knows: breadth against the number of updates.
+
+The pass covers 460,000 tokens in 15 growing blocks, and the model scores each block before it
+learns from it. So skipping saves updates, but must still read and score every token. The target is
+the breadth of plain training halfway.
+
+With p the probability of the true tag, a token is known if p ≥ 0.9, and far if p ≤ 0.05. It is
+unsure if no tag has 0.9, which needs no label. In the easy-first order, frequent words tend to come
+earlier.
+"""
 
 import collections
 from typing import Any

@@ -1,4 +1,9 @@
-"""MNIST's writers are satisfied at 95%: training for average error, or to satisfy more of them."""
+"""MNIST's writers are satisfied at 95%: training for average error, or to satisfy more of them.
+
+The slide trades 10% error and no user satisfied for 12% and three. Here a quadratic classifier of
+the ten digits makes one pass, and four more in which each writer has a weight. To satisfy writers,
+the weight is the slope of a smooth step at 95%, so it neglects the hopeless and the content alike.
+"""
 
 import collections
 

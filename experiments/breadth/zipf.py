@@ -1,4 +1,10 @@
-"""Tagging the words of MASC: what each doubling of the training set adds."""
+"""Tagging the words of MASC: what each doubling of the training set adds.
+
+The talk says: "Accuracy improvements are subject to diminishing returns. Breadth improvements are
+not." The tagger sees the word alone, or also its spelling and its neighbours, and 3,600 to 460,800
+tokens. The test lines have about 14,700 words, which bounds the count of those served. Many occur
+once, and a guess can serve those.
+"""
 
 import collections
 

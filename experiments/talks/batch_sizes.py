@@ -2,6 +2,15 @@
 
 After Zhang et al. (2019), "Which Algorithmic Choices Matter at Which Batch Sizes? Insights From a
 Noisy Quadratic Model". A study then checks some of the points.
+
+The problem is not their model, so only the shapes can be compared: it is least squares with d = 8,
+Gaussian inputs and the eigenvalues 1/i². Gains are constant. At each batch size,
+`op.critical_batch_size` tunes the gain, and the momentum or the average's forgetting, and counts
+the steps to an excess risk of 0.01.
+
+A count can be slightly above the least. The momentum is at the end of its range, 0.95, for batches
+up to 16, and so is the average's gain, 1.95, from 256 on. The paper's claims about preconditioning
+are not tried.
 """
 
 import jax

@@ -1,6 +1,10 @@
 """The CRF on CoNLL-2000: SGD against averaged SGD by epoch, and both beside L-BFGS.
 
 L-BFGS takes minutes to converge; --iterations stops it sooner.
+
+The seconds include the feature extraction and the search for a gain. SGD runs for 50 epochs and
+averaged SGD for 10, as in the talk. There, SGD took 568 s to a cost of 9,098, averaged SGD 135 s to
+9,325, and L-BFGS 4,335 s to 9,042. Averaging from the start comes nearer to that 9,325.
 """
 
 import numpy as np

@@ -1,4 +1,9 @@
-"""Density estimation: the natural gradient and second-order SGD reach the Cramér-Rao bound."""
+"""Density estimation: the natural gradient and second-order SGD reach the Cramér-Rao bound.
+
+Each of 4,096 runs starts from a rough estimate on 100 examples. A ratio to the bound counts as 1
+within 0.04 plus three standard errors. Second-order SGD uses the true, fixed H, which is slow to
+close in where a class has the probability 0.05.
+"""
 
 import jax
 import numpy as np

@@ -1,4 +1,9 @@
-"""Which confidence intervals still cover when the examples are an AR(1) series."""
+"""Which confidence intervals still cover when the examples are an AR(1) series.
+
+The intervals are around averaged SGD. Those that take G from single gradients are too short by the
+root of (1 + ρ)/(1 − ρ). `batch_means` falls short by the same amount at each ρ, as its batches of
+4,000 steps are short for this gain: batch_length·η is near 4 at the end.
+"""
 
 import jax
 import numpy as np

@@ -1,4 +1,8 @@
-"""SGD against averaged SGD, epoch by epoch, with the log loss and the hinge."""
+"""SGD against averaged SGD, epoch by epoch, with the log loss and the hinge.
+
+The talk's protocol averages from the second epoch. The third curve is this library's `asgd`, which
+averages from the start. Each curve is one run. `--data` picks one of the sets of `tasks`.
+"""
 
 import numpy as np
 

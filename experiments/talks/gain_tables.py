@@ -1,4 +1,9 @@
-"""The gain tables: how fast bias and variance fall for each kind of gain, plain and averaged."""
+"""The gain tables: how fast bias and variance fall for each kind of gain, plain and averaged.
+
+The problem is least squares with d = 2, and the gain is B(t + 5)^−α; β is the least eigenvalue of
+BH. A rate is the log-log slope over the last decade. An exponential has no one slope, so its law is
+fitted over the same decade. The talk has no row for β < ½, and averages only for ½ < α < 1.
+"""
 
 import jax
 import jax.numpy as jnp

@@ -1,4 +1,7 @@
-"""A system Ax = b of d equations, solved roughly in O(d²) by passes of averaged SGD."""
+"""A system Ax = b of d equations, solved roughly in O(d²) by passes of averaged SGD.
+
+The coefficients are Gaussian, as they are or, for a well-conditioned system, plus 3√d·I.
+"""
 
 import numpy as np
 

@@ -2,6 +2,13 @@
 
 The preconditioned method is run. Plain averaged SGD needs too long, so its error is forecast, which
 is exact on this problem.
+
+The problem is least squares with d = 1,000 and Gaussian inputs, where 20 eigenvalues along random
+directions are 1,000 times the rest. The start is off by 1 along every eigenvector, and the noise
+has variance 1. The preconditioner has rank 20, with the gain and the start that the manual advises,
+and 16 runs. Plain averaged SGD gets the best of 12 gains and starts of the same form. The saving
+cannot be much more than the 21 times by which the preconditioner lowers tr H, and so raises the
+stable gain.
 """
 
 import itertools

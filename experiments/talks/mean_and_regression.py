@@ -1,4 +1,8 @@
-"""A mean and a regression in one pass, and the slightly biased estimators that beat them."""
+"""A mean and a regression in one pass, and the slightly biased estimators that beat them.
+
+There are 10 parameters, and 4,096 or 8,192 runs. The biased estimators are James and Stein's, and a
+small ridge. What they gain fades as t grows.
+"""
 
 import jax
 import jax.numpy as jnp

@@ -1,4 +1,9 @@
-"""One pass of second-order SGD against the empirical optimum, by examples and by time."""
+"""One pass of second-order SGD against the empirical optimum, by examples and by time.
+
+The problem is logistic regression, with the test loss by quadrature. Second-order SGD is
+`op.newton()` in a JAX loop, one example a step. The optimum is found by Newton's method, with the
+data in memory.
+"""
 
 import jax
 import jax.numpy as jnp

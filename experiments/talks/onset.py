@@ -1,4 +1,12 @@
-"""The dangers of asymptotics: when averaged SGD reaches its limit, against the condition number."""
+"""The dangers of asymptotics: when averaged SGD reaches its limit, against the condition number.
+
+The problem is least squares with d = 10, and the gain is the talk's η₀(1 + η₀h_min·t)^−¾. The onset
+is read from the exact curve, which 256 runs check.
+
+The non-asymptotic bound is 2(σ√d + R|w₀ − w*|)²/t, for the constant gain 1/(4R²). It is from Bach
+and Moulines' paper of 2013 on least squares, whereas the talk cites their earlier one. The formula
+has been checked against these runs, and not against the paper's text.
+"""
 
 import jax
 import numpy as np

@@ -2,6 +2,10 @@
 
 Work is counted in gradients of one example, which cost O(d) each. As in the talk, Newton's method
 is not charged for its Hessians.
+
+The problem is logistic regression. Gradient descent finds its step by backtracking, and each trial
+counts. SGD's k is measured against ν/2ρ, as the slides lack a factor ½. The estimation error falls
+as 1/n here, which is the case that most favours batch methods.
 """
 
 import functools

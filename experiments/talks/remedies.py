@@ -1,4 +1,9 @@
-"""Remedies for a bad start: late averaging, a batch start, and proximal mini-batches."""
+"""Remedies for a bad start: late averaging, a batch start, and proximal mini-batches.
+
+The problem is logistic regression with d = 4, from a far start, with 256 runs of 8,000 examples.
+The average starts at t = 1,000, the batch start is a fit to 200 examples, and the proximal batches
+have 20. The talk asks which batch size to take, and how exactly to solve, so both are varied too.
+"""
 
 import functools
 

@@ -1,4 +1,9 @@
-"""Several epochs: what the order of the rows does to each of the two diagrams."""
+"""Several epochs: what the order of the rows does to each of the two diagrams.
+
+The problem is least squares with d = 2 on 100 rows, which are drawn with replacement or in shuffled
+passes. SGD has the gain 6/t. Second-order SGD finishes the optimisation in one pass, which is the
+talk's point.
+"""
 
 import jax
 import numpy as np

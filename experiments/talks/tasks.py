@@ -1,4 +1,16 @@
-"""The talks' classification tasks, their stand-ins, and the figures that Bottou published."""
+"""The talks' classification tasks, their stand-ins, and the figures that Bottou published.
+
+The stand-ins are read from the folder `ONEPASS_DATA`, and their results cannot be compared with
+Bottou's:
+
+- `rcv1_sample`, for RCV1, has 22,613 Reuters stories, or 3% of it. The topic CCAT is positive.
+- `news20`, for Webspam, has 12,748 posts, four fifths of LIBSVM's file. Groups 1 to 10 are
+  positive.
+- `mnist`, for Alpha, has 60,000 digits. Those from 5 to 9 are positive.
+
+`rcv1`, `alpha` and `webspam` load the originals into memory, and print Bottou's figures first. That
+path has been run only on a small imitation of RCV1's files.
+"""
 
 import os
 from pathlib import Path

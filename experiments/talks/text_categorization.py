@@ -1,4 +1,12 @@
-"""SGD beside LIBLINEAR, and beside conjugate gradient on growing subsets of the training set."""
+"""SGD beside LIBLINEAR, and beside conjugate gradient on growing subsets of the training set.
+
+LIBLINEAR is scikit-learn's copy: TRON for the log loss, and dual coordinate descent for the hinge,
+where the talk had SVMLight and SVMPerf. No model has an intercept, which LIBLINEAR would penalise.
+Conjugate gradient runs in SciPy and SGD in a compiled kernel, which favours SGD.
+
+`--data` picks one of the sets of `tasks`. The stand-ins are small: one epoch of RCV1 has as many
+steps as 35 of its sample. Test errors count as equal within two standard errors.
+"""
 
 import time
 

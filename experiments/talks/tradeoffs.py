@@ -1,4 +1,7 @@
-"""Approximation, estimation and optimisation error, under a budget of examples and one of time."""
+"""Approximation, estimation and optimisation error, under a budget of examples and one of time.
+
+The problem is least squares on the first d of 32 inputs, solved by gradient descent, with 24 runs.
+"""
 
 import jax
 import numpy as np

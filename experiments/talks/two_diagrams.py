@@ -1,4 +1,7 @@
-"""The two diagrams: what SGD converges to, and the online path beside the batch path."""
+"""The two diagrams: what SGD converges to, and the online path beside the batch path.
+
+The problem is logistic regression with d = 2, and the training set has 100 examples.
+"""
 
 import jax
 import numpy as np

@@ -1,4 +1,7 @@
-"""CoNLL-2000 as two long runs of tokens, and a network that reads windows of words."""
+"""CoNLL-2000 as two long runs of tokens, and a network that reads windows of words.
+
+The data is by Tjong Kim Sang and Buchholz.
+"""
 
 import collections
 import functools

@@ -1,4 +1,9 @@
-"""Stretching the inputs loses nothing, and a classifier knows it, but the clusters change."""
+"""Stretching the inputs loses nothing, and a classifier knows it, but the clusters change.
+
+MNIST's first 20 principal components are stretched along random axes. The clusters are those of
+k-means, and the classifier is an unpenalised logistic regression. With no stretch, the clusters
+differ only by k-means' starts.
+"""
 
 import collections
 from typing import Any

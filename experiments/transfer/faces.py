@@ -1,4 +1,11 @@
-"""Learn "same person?" on some of the Olivetti faces, then recognise new people from one image."""
+"""Learn "same person?" on some of the Olivetti faces, then recognise new people from one image.
+
+A network learns a distance between faces of 16×16 pixels from pairs, starting from the distance
+between the pixels. Ten other people are then recognised. In the noisy variant, a tenth of the faces
+are filed under a random person.
+
+The faces are from AT&T Laboratories Cambridge, as cropped by Sam Roweis.
+"""
 
 import collections
 from typing import Any

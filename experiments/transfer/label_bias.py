@@ -1,4 +1,8 @@
-"""Label bias: the same chain, normalised at each token or over the whole path (a CRF)."""
+"""Label bias: the same chain, normalised at each token or over the whole path (a CRF).
+
+Both chains chunk from parts of speech, with the same weights and Viterbi decoding. In the one that
+is normalised at each token, later evidence can hardly revise a label.
+"""
 
 import collections
 from typing import Any

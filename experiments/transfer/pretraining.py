@@ -1,4 +1,9 @@
-"""Unsupervised pre-training on MNIST, a layer at a time, and then tuning on few labels."""
+"""Unsupervised pre-training on MNIST, a layer at a time, and then tuning on few labels.
+
+Two hidden layers of 128 ReLUs are trained in turn as denoising autoencoders with tied weights, on
+40,000 digits. Then the whole network is tuned for 2,000 steps. The result depends on the
+autoencoder: with untied weights, in a smaller trial, pre-training did harm.
+"""
 
 import collections
 from typing import Any

@@ -1,4 +1,10 @@
-"""Words to parts of speech to chunks: two networks trained independently, in turn, or together."""
+"""Words to parts of speech to chunks: two networks trained independently, in turn, or together.
+
+One network tags parts of speech from words, and a second finds chunks from five of its outputs.
+Each has its own 100,000 tokens of CoNLL-2000. The second learns from the file's tags (independent)
+or from the first's outputs (sequential), and takes 2,000 steps in every case. At the quick size, of
+30,000 tokens and 400 steps, the stages beat global training from scratch.
+"""
 
 import collections
 import functools

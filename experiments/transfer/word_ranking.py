@@ -1,4 +1,9 @@
-"""Rank real windows of text above corrupted ones, then chunk CoNLL-2000 with few labels."""
+"""Rank real windows of text above corrupted ones, then chunk CoNLL-2000 with few labels.
+
+A network ranks windows of five words, from 800,000 tokens of MASC and CoNLL-2000's training file.
+Its word vectors then start a chunker that sees only words. Giving the vectors to the wrong words
+shows that their scale is not what helps.
+"""
 
 import collections
 from typing import Any

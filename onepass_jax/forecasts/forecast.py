@@ -51,7 +51,7 @@ def forecast(
     examples: int | ArrayLike | None = None,
     state: optax.OptState | None = None,
 ) -> Forecast | Forecasts:
-    r"""The expected error :math:`E|w_t - w^*|^2` of an optimiser, with no run simulated.
+    r"""The expected error :math:`E|w_t - w^*|^2` of an optimiser, from its code.
 
     The transform's code is traced and differentiated, which gives a recursion for the mean and
     the covariance of its parameters and state. For a linear optimiser on least squares that is
@@ -61,13 +61,37 @@ def forecast(
 
     On a problem of `local_quadratic` it gives a `NetworkForecast`, of the change of the loss.
 
+    An approximation takes its means over points with that mean and covariance, at which sums of
+    squares are log-normal and the rest is normal given them. On Gaussian inputs the examples are
+    integrated by quadrature. Elsewhere a few thousand weighted batches stand for them, corrected to
+    have exactly the problem's w*, H and G. Some cases need more:
+
+    - A sign has no slope, but its mean over the noise has. On Gaussian data that slope is the
+      step's regression on the gradient (Stein's lemma), and elsewhere a difference over a fifth of
+      the noise.
+    - An estimate of curvature is held at values that some short runs have reached.
+    - The batch optimum has the error tr V/t + c/t², with c from the optima of 512 samples.
+    - On a built-in chain, the state also holds what the examples remember: the last noise of an
+      AR(1) series, or a copy of itself for each state of a finite chain. That is exact again.
+    - In quantile regression each gradient jumps, but their mean and covariance are smooth, and are
+      known in closed form.
+
+    The recursion is summed over many steps at once: its Jacobian is frozen, a cubic in t is fitted
+    to the remainder, and the result is summed by repeated squaring. These leaps shrink to single
+    steps wherever a comparison, a remainder or an index in a schedule's code switches, so no pulse
+    is missed. A schedule that keeps restarting has no `limit`. Otherwise `rate` and `limit` are
+    read off the curve between the steps 2²⁵ and 2³¹.
+
+    The cost is O(d) on Gaussian inputs with a diagonal H, for steps that ignore the signs of rows
+    and columns, as the usual first-order ones do. Otherwise it is O(n³), for n numbers of state.
+
     Args:
         problem: What to estimate.
         method: What `study` takes: an optax transform, a `Method`, or the name of a standard
             method, such as `"asgd"`. A `sweep`, a dict of methods or a list of names gives
             `Forecasts`, which prints and plots them together.
-        steps: The steps at which to report, or the last of them. The default is the `Method`'s
-            own horizon, or the one that a study gives a standard method.
+        steps: The steps at which to report, or the last of them, for eight a decade up to it. The
+            default is the `Method`'s own horizon, or the one that a study gives a standard method.
         batch_size: The examples in a step, so that t is `steps * batch_size`. A `Method` may have
             its own.
         examples: In place of `steps`: the values of t at which to report, or the last of them.

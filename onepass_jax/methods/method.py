@@ -26,6 +26,25 @@ class Method:
 
     Or to S·t^−rate, or that it follows an exact curve. Here t counts examples.
 
+    A study passes these keywords to `update`: `value`, `grad`, `value_fn`, `grad_fn`, `obj_fn`,
+    `batch_size`, `example` (the batch, on a leading axis) and, for linear models, `curvature` and
+    `l2`. `dpsgd` is given the gradient of each example. Each run folds its number into every random
+    key of the state. A key in a closure cannot be reached, so keep it in the state.
+
+    What is measured, and what an interval is centred on, is the point that the optimiser offers:
+
+    - `op.averaged` offers the mean of the iterates; around `lookahead`, that of the slow weights.
+    - `lookahead` offers the slow weights, or an average kept inside it. It must wrap the whole
+      chain.
+    - `schedule_free` offers its evaluation point x, not the point y of the gradient.
+    - `sam` offers what its optimiser does, at the last point that was not adversarial.
+    - `partition` and `masked` offer, for each parameter, what its own optimiser does.
+    - Any other offers the iterate.
+
+    Where that is not clear, give `estimate`, or the method is refused. That is so for an average
+    inside `schedule_free` or `mechanize`, an average around `sam` (unless `opaque_mode=True`), and
+    `schedule_free` inside `lookahead`.
+
     Attributes:
         transform: Any optax transform.
         limit: The claim. `"efficient"` is S = H⁻¹GH⁻¹. Otherwise give the matrix S, or just its

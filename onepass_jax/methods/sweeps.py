@@ -37,6 +37,11 @@ def sweep(
     Give it to `study` or `forecast` in place of a transform. The results are named as in
     `"asgd[learning_rate=0.1]"`, and each hyperparameter is a column of `to_pandas()`.
 
+    Independent examples are drawn in blocks of up to 200 for each run, and fewer if an example has
+    over 81 numbers. Batch sizes that divide the block, such as 1, 2, 4, 5, 8, 10, 20, 25, 40, 50,
+    100 and 200, see the same examples in the same order. Others see other examples, so comparisons
+    with them are less precise.
+
     Args:
         factory: Takes the hyperparameters by name, and returns a transform or a `Method`. If it
             takes traced numbers, all settings share one compilation; if not, each has its own.

@@ -53,6 +53,10 @@ class Problem:
     A problem is frozen, but follows its functions: if a global or an array that they read changes,
     w*, H and G are estimated anew. If you gave one of those, the changed problem is refused.
 
+    A study refines an estimated w* on up to 500 times its horizon, and takes the error of tr V from
+    a jackknife. A chain's G is estimated by batch means, whose batches grow until it settles, so
+    its start need not be stationary.
+
     Args:
         loss: `loss(params, example)`, a scalar, with any penalty included.
         direction: In place of a loss, `direction(params, example)` stands in for its gradient. w*

@@ -73,6 +73,9 @@ def sgd_curve(
     and the average's moments follow from it. The noise must be symmetric given the input. A step
     costs O(d) if B commutes with H, else O(d³). An unstable gain gives infinity.
 
+    Where the first steps are unstable, rare runs carry the mean, and any simulation falls short of
+    the curve.
+
     Args:
         hessian: H, the inputs' covariance, or its diagonal: then nothing d × d is made.
         gradient_covariance: G, or its diagonal.

@@ -26,6 +26,11 @@ _ROWS_AT_ONCE = 8192
 def hessian(loss: Loss, params: Any, examples: Any) -> np.ndarray:
     r"""The mean over the examples of :math:`\nabla^2 \ell`: H, if `params` is the optimum.
 
+    It is computed in float64 even in JAX's float32 mode, though constants and loops inside the loss
+    keep the mode's precision. Automatic differentiation misses a corner of the loss, and whatever
+    `stop_gradient` hides. For such a loss, take the `hessian` of a `Problem`, which is checked
+    against differences.
+
     Args:
         loss: `loss(params, example)`, a scalar.
         params: Any pytree. The matrix follows the order of `jax.flatten_util.ravel_pytree`.

@@ -51,6 +51,8 @@ def averaged(
     the steps that they skip. For half-precision parameters the mean is kept in float32, and steps
     too small to move them are saved up until they do.
 
+    The mean carries its rounding error along, so that it stays right in float32.
+
     Args:
         inner: Any optax transform.
         start: s. The mean covers the iterates after step s; until then it follows the iterate.
@@ -121,6 +123,9 @@ def averaged(
 
 def averaged_params(state: optax.OptState, params: optax.Params | None = None) -> Any:
     r"""The mean :math:`\bar w_t` that `averaged` keeps, however deep its state is nested.
+
+    With Flax NNX, call `nnx.update(model, averaged_params(optimizer.opt_state))` once training
+    ends. If only a part is averaged, pass `nnx.state(model, nnx.Param)` as `params`.
 
     Args:
         state: The state of a transform that contains `averaged`.

@@ -102,16 +102,25 @@ def scale_by_inverse_hessian(
       number, or a pytree like the parameters.
     - `all_params`, beside `value_fn` under `optax.masked`: the parameters before the mask.
 
+    To keep O(d²), `l2` is added in advance, d times one coordinate's share at each step. So the
+    matrix is never too small, and is at most dλ too large. For float32's sake, factors update a
+    square root of the inverse. The Hessian of `value_fn` is measured in a basis that decorrelates
+    it, which is checked at steps 1, 2, 4, 8… and about doubles the cost of a step.
+
     Args:
         hessian: A fixed H in place of the estimate.
         damping: ρ, a ridge that fades as 1/t. It biases the result by about ρH⁻¹(w₀ − w*)/t, so
             suit it to the data's scale. The default is 1, or 0 beside a fixed H, where it stays.
-        forgetting: The share of the old estimate to drop at each step, for a moving target.
+        forgetting: The share of the old estimate to drop at each step; the damping is kept. Use it
+            with a constant gain, for a network or a moving target.
         diagonal: Keep only the diagonal: O(d) memory, but efficient only if H is diagonal. Past
             64 parameters, the diagonal of `value_fn` is estimated from 24 Hessian-vector products.
+            That is exact if the Hessian is diagonal or has rank 8 or less, and otherwise its noise
+            averages out over the steps.
         rank: k. Keep H along its k largest directions, and its mean size in all the others, at
             O(dk) a step. That is not H⁻¹, so put it inside `op.averaged`, with a slow gain that
-            starts near b/d for batches of b examples, and at ½ at most.
+            starts near b/d for batches of b examples, and at ½ at most. From `value_fn`, a step
+            takes k + 1 Hessian-vector products.
 
     Examples:
         >>> tx, w = scale_by_inverse_hessian(damping=1.0), jnp.array(2.0)
@@ -146,6 +155,9 @@ def scale_by_inverse_fisher(
 
     Followed by the gain 1/t, this is Amari's natural gradient. It reaches the Cramér-Rao bound
     if the model is right.
+
+    The outer product of a batch's mean gradient estimates G/b, so the empirical Fisher needs
+    `batch_size`. Each example's own gradient, passed as `curvature`, is better still.
 
     Args:
         fisher: Where F comes from.

@@ -61,6 +61,9 @@ def from_data(
 ) -> Problem:
     r"""Minimise :math:`\lambda |w|^2/2` plus the mean loss on a data set, drawing its rows.
 
+    Where the loss has flat directions, V uses the pseudo-inverse of H. The orders of shuffled
+    passes are computed from a keyed permutation, so no table of runs × rows exists.
+
     Args:
         data: `(X, y)` for a named loss, with X dense or sparse. For your own loss, any pytree of
             arrays with an example in each row. With the squared loss, y may have a column for

@@ -41,6 +41,12 @@ def local_quadratic(
     `NetworkForecast`. It needs no optimum, and only products with H, which are taken in batches on
     JAX's default device. `op.study` runs the true network. Both draw rows with replacement.
 
+    The first forecast takes about 300 products with H, on at most 16,384 rows, which are drawn by
+    their curvature where there are more. Other schedules of that optimiser reuse them, but another
+    batch size or state of Adam needs its own. Each forecast is checked on the true network: at its
+    own mean, at draws of its spread, by the optimiser's second moments on real batches, and by one
+    run, as true gradients may lead elsewhere.
+
     Args:
         model: `model(params, inputs)` gives the scores of a batch, as a Flax `apply` does. It
             must treat each row by itself, so turn off dropout and the statistics of a batch.

@@ -70,6 +70,8 @@ def gaussian_regression(
 
     H = Σ. With Gaussian noise of variance σ² + (v·x)², G = (σ² + v'Σv)Σ + 2Σvv'Σ.
 
+    For a covariance matrix M, pass `h, Q = np.linalg.eigh(M)` as `eigenvalues=h, eigenvectors=Q`.
+
     Args:
         eigenvalues: Of Σ. Their number is the dimension.
         eigenvectors: Of Σ, as the columns of an orthogonal matrix; or `"random"`, for one that

@@ -82,6 +82,8 @@ def decompose_error(
     mean loss E_n on n examples, and w̃_n is the solver's first iterate with E_n ≤ E_n(w_n) + ρ.
     The problem stands for one family of models: call this once for each size or penalty.
 
+    Each training set must have an optimum.
+
     Args:
         problem: A smooth loss, and a way to draw examples.
         examples: The sizes n. In a run, each training set is the start of the largest.

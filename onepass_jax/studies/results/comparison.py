@@ -27,6 +27,9 @@ class Comparison:
     Run i of both methods saw the same examples, so the standard errors come from each run's own
     difference. Where a run is not finite, they are infinite.
 
+    The standard errors are for one record at a time, and are too small if a few runs carry the
+    mean. They use the first 131,072 runs.
+
     Attributes:
         first: One method's name.
         second: The other's.

@@ -121,6 +121,9 @@ class StudyResult:
     ) -> "Axes":
         """Draw an error or a metric, with 95% bands, the forecasts and the limits.
 
+        The squared bias and the variance have no band, and nor has a method that diverged. Past
+        seven methods, a sweep runs from light to dark, and the legend stands beside the axes.
+
         Args:
             ax: Where to draw. The default is a new figure.
             y: `"squared_error"`, `"excess_risk"`, `"squared_bias"`, `"variance"` or a metric's
@@ -151,7 +154,10 @@ class StudyResult:
         return figures.qq(self, parameter, ax)
 
     def to_pandas(self) -> "pd.DataFrame":
-        """A row for each method and record, and a column for each hyperparameter and metric."""
+        """A row for each method and record, and a column for each hyperparameter and metric.
+
+        It needs the extra `pandas`.
+        """
         return exports.frame(list(self.methods.values()))
 
     def to_xarray(self) -> "xr.Dataset":
@@ -159,12 +165,19 @@ class StudyResult:
 
         A sweep is one `optimizer`. What was not run or recorded is NaN, but a method is repeated
         along a hyperparameter that it does not have.
+
+        It needs the extra `xarray`.
         """
         attributes = {"problem": self.problem, "runs": self.runs, **self.provenance}
         return exports.dataset(list(self.methods.values()), attributes)
 
     def save(self, path: PathLike) -> None:
-        """Write everything to one file, atomically. Of several hosts, only the first writes."""
+        """Write everything to one file, atomically. Of several hosts, only the first writes.
+
+        The file is an archive of the kind `study result`. Its metadata is the tree of the result's
+        fields, in which each container or array is `{"dict" | "list" | "tuple" | "array":
+        contents}`.
+        """
         if hosts.is_first_process():
             storage.save(path, self)
 
