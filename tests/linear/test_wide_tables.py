@@ -140,6 +140,18 @@ def test_the_powers_of_a_year_beside_a_factor_give_the_least_squares_fit(levels,
     assert errors @ errors == pytest.approx(least, rel=1e-5)
 
 
+@pytest.mark.parametrize("method", ["auto", "batch"])
+def test_the_powers_of_a_year_are_found_among_hundreds_of_numbers(method):
+    rng = np.random.default_rng(0)
+    year, others = rng.integers(1990, 2021, (1500, 1)) * 1.0, rng.normal(size=(1500, 210))
+    powers = ((year - 2005) / 10) ** np.arange(5)
+    y = powers.sum(1) + 0.3 * rng.normal(size=1500)
+    least = np.linalg.lstsq(np.c_[others, powers], y)[1][0]
+    X = np.c_[others, year ** np.arange(1, 5)]
+    errors = op.fit(X, y, loss="squared", l2=0, method=method).predict(X) - y
+    assert errors @ errors == pytest.approx(least, rel=1e-5)
+
+
 def test_columns_that_rounding_cannot_tell_apart_are_doubted():
     X, z = table(6000)
     year = np.random.default_rng(0).integers(1990, 2021, 6000) * 1.0

@@ -11,14 +11,14 @@ import numpy as np
 import scipy
 
 from onepass_jax.linear.common import products
-from onepass_jax.linear.common.design import AnyMatrix
+from onepass_jax.linear.common.design import MOST_DENSE, AnyMatrix
 from onepass_jax.linear.common.learner import HEAD_ROWS
 from onepass_jax.linear.common.rows import Rows
 
 # Of a column's length, the part that the others do not explain. Products keep only its square, in
 # which Newton's damping of 10⁻¹¹ must be small. Under `_ROUNDING`, the column is truly collinear.
 _NEARLY, _ROUNDING = 1e-4, 1e-13
-_MOST_COLUMNS = 200  # that are looked at, which then takes a few hundredths of a second
+_MOST_COLUMNS = 200  # that are factorised, which then takes a few hundredths of a second
 
 _LONGEST = 100  # rows
 
@@ -82,6 +82,14 @@ def _telling(rows: Rows) -> Rows:
     return rows.take(np.r_[spaced, np.argpartition(lengths, -_LONGEST)[-_LONGEST:]])
 
 
+def _most_correlated(unit: np.ndarray, count: int) -> np.ndarray:
+    """Of columns of length 1, the places of those that are nearest to another, in rising order."""
+    rough = unit.astype(np.float32)
+    cosines = abs(rough.T @ rough)
+    np.fill_diagonal(cosines, 0)
+    return np.sort(np.argsort(-cosines.max(0), kind="stable")[:count])
+
+
 def rotation_for(rows: Rows, offsets: np.ndarray, centre: bool) -> Rotation | None:
     """It sets the `offsets` of the columns that it turns, which are mostly not zero."""
     spaced = rows.take(slice(None, None, -(-rows.size // HEAD_ROWS))).compressed()
@@ -93,7 +101,8 @@ def rotation_for(rows: Rows, offsets: np.ndarray, centre: bool) -> Rotation | No
     X = X if isinstance(X, np.ndarray) else X.toarray()
     varies = (X[0] != X).any(0)
     columns, X = columns[varies], X[:, varies]
-    if not 1 < len(columns) <= min(_MOST_COLUMNS, len(X) / 2):
+    most = min(_MOST_COLUMNS, len(X) // 2)
+    if most < 2 or not 1 < len(columns) <= MOST_DENSE:
         return None
     # The origin is a row, as it obeys any relation between the columns; and not a mean, which one
     # outlier would drag away. Of the first few rows it is the one nearest their medians.
@@ -104,6 +113,10 @@ def rotation_for(rows: Rows, offsets: np.ndarray, centre: bool) -> Rotation | No
     if not (spreads.all() and np.isfinite(lengths).all()):  # their squares leave float64's range
         return None
     unit = X / spreads
+    if len(columns) > most:
+        kept = _most_correlated(unit, most)
+        X, unit = X[:, kept], unit[:, kept]
+        columns, origin, lengths = columns[kept], origin[kept], lengths[kept]
     if np.linalg.eigvalsh(unit.T @ unit)[0] > _NEARLY**2:
         return None
     # Rounding is in proportion to a column's length before centring.
