@@ -1,4 +1,4 @@
-"""What users stored with a release opens, and goes on learning as it did there."""
+"""What users stored with a release opens, and goes on learning to nearly the same weights."""
 
 import shutil
 
@@ -13,9 +13,13 @@ from tests.linear.stored_cases import CHECKPOINTS, FOLDER, MODELS, going_on, row
 
 
 @pytest.mark.parametrize("name", MODELS | CHECKPOINTS)
-def test_going_on_from_a_file_of_version_1_gives_what_the_release_gave(name, tmp_path):
+def test_going_on_from_a_file_of_version_1_ends_near_the_weights_of_the_release(name, tmp_path):
+    """SGD and the Kalman rule are unchanged, and must match to rounding.
+
+    Block Newton has changed since that release, and must come within 0.001, where a standard
+    error is 0.03 or more.
+    """
     found = going_on(name, shutil.copy(FOLDER / f"{name}.npz", tmp_path))
-    # The narrow rule has changed a little since. A standard error here is 0.03 or more.
     slack = 1e-8 if "wide" in name or "asgd" in name else 1e-3
     with np.load(FOLDER / "expected.npz") as expected:  # processors round differently
         np.testing.assert_allclose(found, expected[name], rtol=1e-6, atol=slack)
