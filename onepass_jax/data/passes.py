@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from onepass_jax.core.arrays import Matrix
-from onepass_jax.core.errors import OnePassWarning
+from onepass_jax.core.errors import InputError, OnePassWarning
 from onepass_jax.data import doubts, pipeline
 from onepass_jax.data.blocks import Block, Role, join
 from onepass_jax.data.gaps import GapCounts
@@ -120,6 +120,11 @@ class Passes:
     def _joined(self, pieces: Sequence[Piece]) -> Block:
         block, schema = join([piece.block for piece in pieces]), self.survey().schema
         if self._grows:
+            if self._file.options.index_base is None and schema.lacks_index_zero(block):
+                raise InputError(
+                    f"{self.name} has the index 0, but the first rows of training had none, and "
+                    "so the indices were settled to start at 1. Train with the index base 0."
+                )
             features = schema.features
             schema.grow([block], self.name)
             self.has_grown |= schema.features > features

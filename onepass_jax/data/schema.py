@@ -256,6 +256,10 @@ class Schema:
             return _sparse_hstack(parts) if sp.issparse(X) else np.hstack(parts)
         return X
 
+    def lacks_index_zero(self, block: Block) -> bool:
+        """Whether LIBSVM rows have the index 0, for which there is no feature."""
+        return bool(self._shift(block)) and sp.csr_array(block.numbers).indices.min(initial=1) == 0
+
     def _shift(self, block: Block) -> int:
         return (self.index_base or 0) if block.as_written else 0
 

@@ -40,6 +40,13 @@ def test_every_row_gets_a_line(predict):
     assert "training did not have (1 in 'kind')" in stderr
 
 
+def test_a_row_of_empty_cells_does_not_shift_the_later_predictions(predict):
+    train = "x,kind,y\n0,a,1\n2,a,5\n4,a,9\n2,b,15\n"  # y = 1 + 2x + 10·[b]
+    rows = 'x,kind\n1,b\n,\n"", \n3,a\n'
+    stdout = predict(train, rows, ["--loss=squared", "--l2=0"]).stdout
+    np.testing.assert_allclose(np.array(stdout.split(), float), [13, 5, 5, 7], atol=1e-6)
+
+
 def test_the_index_base_is_the_training_files(predict):
     train = "-1 0:1\n+1 1:1\n-1 2:1\n"
     assert predict(train, "0 1:1\n0 2:1 50:9\n").stdout == "1\n-1\n"

@@ -45,7 +45,7 @@ SAVED = {
     '27,"-0,125",São Paulo,no\n45,"39000,25",Paris,yes\n',
     "title": "Customers, by city\nExported on 3 May\n\n" + CLEAN,
     "padded title": "sep=;\nCustomers;;;\n;;;\n" + EUROPEAN,
-    "empty rows": CLEAN.replace("no\n", "no\n\n,,,\n  \n"),
+    "blank lines and padding": CLEAN.replace("no\n", "no\n\n  \n") + ",,,\n,,,\n",
     "trailing delimiter": CLEAN.replace("\n", ",\n"),
     "trailing delimiter on rows only": HEADER + BODY.replace("\n", ",\n"),
     "pandas row names": numbered(CLEAN, ","),
@@ -61,6 +61,11 @@ SAVED = {
 @pytest.mark.parametrize("name", SAVED)
 def test_tables_as_people_save_them(saved, name):
     X, y = op.data.read(saved(SAVED[name]))
+    assert (X.tolist(), y.tolist()) == (FEATURES, LABELS)
+
+
+def test_training_skips_a_row_of_empty_cells(saved):
+    X, y = op.data.read(saved(CLEAN.replace("no\n", "no\n,,,\n")))
     assert (X.tolist(), y.tolist()) == (FEATURES, LABELS)
 
 

@@ -97,6 +97,15 @@ def test_a_test_file_never_shifts(saved):
     assert X.toarray().tolist() == [[5, 0]]
 
 
+def test_training_refuses_an_index_0_that_comes_after_the_base_was_settled(saved):
+    path = saved(bz2.compress(b"1 1:1\n-1 2:1\n" * 30_000 + b"1 0:7\n"))
+    with pytest.raises(op.InputError, match="Train with the index base 0"):
+        op.fit(path, memory=0.25)
+    assert op.fit(op.data.Stream(path, memory=0.25, index_base=0)).coef[0] > 0
+    with pytest.raises(op.InputError, match="Train with the index base 0"):
+        op.fit(saved("1 1:1\n-1 2:1\n")).partial_fit(saved("1 0:7\n"))
+
+
 @pytest.mark.parametrize("name", ["a9a/a9a.t.bz2", "rcv1_sample/test.svm.bz2"])
 def test_real_files_equal_scikit_learn(data_dir, name):
     X, y = op.data.read_libsvm(data_dir / name)

@@ -50,6 +50,7 @@ class DelimitedReader(Reader):
         self._path, self._size, self._quotes = source.path, size, Quotes(dialect)
         mark = re.escape(dialect.delimiter).encode()
         self._empty_row = re.compile(rb'\n(?:[ \t%b]|"")++(?=\r*\n)' % mark)
+        self._is_part = options.part is not None
         self._quoted_cell = re.compile(rb'(?m)(^|%b) *+("(?:[^"]++|"")*+(?:"|\Z))' % mark)
 
     @functools.cached_property
@@ -100,7 +101,7 @@ class DelimitedReader(Reader):
                 text = re.sub(rb"\n[ \t\r]*(?=\n)", b'\n""', text)
             blanked = lines.text.count(b"\n") - text.count(b"\n", 1)
         else:
-            text, blanked = self._empty_row.subn(b"\n", b"\n" + lines.text)
+            text, blanked = self._without_empty_rows(lines)
         where = functools.partial(self._where, lines, text)
         if layout.width >= _WIDE and not layout.keys and (cells := self._wide_cells(text)):
             return Parsed(rows_to_block(cells, layout, where, decimal), where, blanked)
@@ -111,6 +112,27 @@ class DelimitedReader(Reader):
         except pa.ArrowInvalid:  # some number is not plainly written: look at it as text
             batch = self._cells(text, types, where)
         return Parsed(to_block(batch, layout, where, decimal), where, blanked)
+
+    def _without_empty_rows(self, lines: Lines) -> tuple[bytes, int]:
+        """The text after a line break, with its empty rows made blank; and their number.
+
+        At prediction a row of empty cells stays, or the later predictions would be out of line
+        with their rows. Those that end a lone file go, as spreadsheets pad a table with them.
+        """
+        text, mark = b"\n" + lines.text, self._dialect.delimiter.encode()
+        if self.layout.target is not None:
+            return self._empty_row.subn(b"\n", text)
+        is_padded = lines.is_last and not self._is_part
+        end, blanked = len(text.rstrip(b' \t\r\n"' + mark) if is_padded else text), 0
+
+        def replaced(row: re.Match[bytes]) -> bytes:
+            nonlocal blanked
+            if row.start() < end and row[0].count(mark) == self.layout.width - 1:
+                return row[0].replace(b" ", b"")
+            blanked += 1
+            return b"\n"
+
+        return self._empty_row.sub(replaced, text), blanked
 
     def _refuse_totals(self, lines: Lines) -> None:
         blank = f' \t\r\n"{self._dialect.delimiter}'
