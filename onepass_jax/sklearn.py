@@ -141,6 +141,10 @@ class _OnePass(BaseEstimator):
 class OnePassClassifier(ClassifierMixin, _OnePass):
     """A linear classifier. The parameters are those of `fit`, with `random_state` for `seed`.
 
+    `fit`, `partial_fit` and the predictions take `offset=`. It passes `check_estimator`, as does
+    the regressor. With "sgd" or "asgd" the two checks of `sample_weight` against repeated rows
+    fail, because SGD takes two steps on a repeated row and one longer step on a weighted row.
+
     Attributes:
         model_: The fitted `LinearModel`. If `l2` is a list, `model_.l2` is the value that won.
 
@@ -255,7 +259,9 @@ class OnePassCRF(BaseEstimator):
     """`op.crf.fit` in the manner of sklearn-crfsuite: X has a dict of features for each token.
 
     The parameters are those of `op.crf.fit`; but every feature is kept, as CRFsuite does by
-    default. Its `c2` is 1/(2c).
+    default. Every feature gets a weight for every label, and every pair of labels a transition, as
+    with CRFsuite's `all_possible_states` and `all_possible_transitions`. Its `c2` is 1/(2c), and
+    there is no `c1`. `predict_marginals` gives a dict of probabilities for each token.
 
     Attributes:
         model_: The `CRFModel`, with the weights and their names.

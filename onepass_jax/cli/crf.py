@@ -51,7 +51,13 @@ def fit(
     history: Annotated[bool, Option("--history", help="Measure after every epoch.")] = False,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
-    """Train on a file in the CoNLL column format."""
+    """Train on a file in the CoNLL column format.
+
+    The JSON object has sentences, tokens, classes, parameters, method, epochs, eta0, seconds,
+    train_cost and train_loss. --test adds each score with the prefix test_, and --history adds
+    history. A bad line in the test file costs no fit: that file is read after --model is saved or,
+    with --history or no --model, before the training.
+    """
     from onepass_jax import crf
     from onepass_jax.crf.inputs.columns import ColumnFile
     from onepass_jax.crf.model import check_labelled
@@ -119,7 +125,10 @@ def tag(
         str, Argument(help="The training columns, with or without the label; - for standard input.")
     ],
 ) -> None:
-    """Print a file with one more column: the most probable labels."""
+    """Print a file with one more column: the most probable labels.
+
+    The output is UTF-8. A -DOCSTART- line is kept, and gets the label O.
+    """
     from onepass_jax.crf import CRFModel
     from onepass_jax.crf.inputs.columns import ColumnFile
 

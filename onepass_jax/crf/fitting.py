@@ -69,28 +69,53 @@ def fit(
 
     Args:
         sentences: The path of a column file of any size, or a list of sentences. A sentence is a
-            list of tokens, and a token is a tuple of strings with the label last.
+            list of tokens, and a token is a tuple of strings with the label last. A file's tokens
+            wait in a scratch file of about twice its size, in the folder that `TMPDIR` names.
+            Memory goes to the weights, the counts of attributes and an index of the sentences.
         y: The labels of each sentence, if its tokens lack them. A token may then also be its own
             features, as in sklearn-crfsuite: a dict of strings and numbers, or a list of strings.
+            Those sentences may come from a generator, and take 12 bytes a feature. A token that
+            is a string or a tuple is read by templates.
         templates: Feature templates in the syntax of CRF++: a path, or a list of lines. The
-            default is `default_templates`.
+            default is `default_templates`. Each place beyond a sentence's ends has a value of its
+            own, such as `_B-1`. Templates with the same text around their macros share attributes.
         min_count: How often an attribute must occur to get weights.
         c: The inverse strength of the penalty; λ = 1/(cn).
         method: "auto" makes one pass with a gain for each weight, and any further ones by "asgd".
             "sgd" has the gains η0/(1 + λη0·t). "asgd" has η0/(1 + λη0·t)^0.75, and averages the
             iterates. "batch", or "lbfgs", is L-BFGS.
         epochs: The number of passes, by default 1. For "batch" it limits the iterations, which by
-            default go on until the cost has settled.
+            default go on until five of them gain under 10⁻⁵ of the cost.
         shuffle: Whether each epoch takes the sentences in a new random order.
         seed: Fixes the orders and the sample of the search.
-        engine: "numba" (which "auto" means) for the CPU kernels, or "jax" for JAX's default device
-            and floating-point type.
+        engine: "numba" (which "auto" means) for the CPU kernels in float64, or "jax" for JAX's
+            default device and floating-point type. "batch" is always in float64, which a TPU
+            leaves to the CPU. Prediction and evaluation always use the CPU kernels.
         test: Labelled sentences, whose cost, loss and F1 join the history after each epoch. If
             `y` is given, a pair (X, y) or a file.
         track_cost: Add the training cost and loss to every line of the history, not only the last.
-        eta0: The first gain η0. By default it is searched for on 1,000 sentences.
+        eta0: The first gain η0. By default it is searched for on 1,000 sentences: a constant
+            gain is doubled or halved from 0.1 while the cost after one pass falls, and half of the
+            best is taken.
         average_start: "asgd" averages uniformly over the steps after this one; the talks use the
             number of sentences. By default it averages over all, with weights that grow as t³.
+
+    The one-pass rule:
+        It is a Kalman step with a diagonal covariance. Each weight has a precision p, which starts
+        at m^(1/3)/4c for an attribute that occurs m times. Let g be the gradient of a label's score
+        at a token, and v the sum of 1/p over the weights in that score, each counted as often as
+        the sentence uses it. Each of those weights takes the step
+
+            p ← p + ½|g|/(1 + |g|v),    w ← w − g/(p·(1 + ¼|g|v)),
+
+        and is averaged over the occurrences of its own attribute. A feature with the value x takes
+        x times that step, and x² times its parts of v and p. If the mean of its x² is above 1, its
+        first p is that much larger. The rule aims at accuracy: its weights are larger than the
+        optimum's, so "asgd" lowers the training cost faster. It expects shuffled sentences.
+
+    Long sentences:
+        SGD visits a sentence of over 8 times the mean length several times an epoch, each time with
+        an equal part of its loss, since one whole step would be far too large.
 
     Raises:
         InputError: An argument, a file or a template cannot be used.

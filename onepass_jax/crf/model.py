@@ -72,7 +72,10 @@ class CRFModel:
         method: How it was trained.
         l2: The penalty λ = 1/(cn), for n training sentences.
         eta0: The first gain η0, given or found; None if the method used none.
-        history: An `Epoch` for each pass, or for each iteration of L-BFGS.
+        history: An `Epoch` for each pass, or for each iteration of L-BFGS. It has `epoch`, and
+            `seconds` without feature extraction and measuring. The last has `cost` and
+            `train_loss`, as all do with `track_cost`. The option `test` adds `test_cost`,
+            `test_loss` and `test_f1`.
 
     Examples:
         >>> from onepass_jax.crf import fit
@@ -115,11 +118,19 @@ class CRFModel:
         return self._run(kernels.marginals, sentences)
 
     def evaluate(self, sentences: Sentences, y: Labels | None = None) -> Evaluation:
-        """Cost, loss and chunk scores on sentences whose labels are their last column, or `y`."""
+        """Cost, loss and chunk scores on sentences whose labels are their last column, or `y`.
+
+        The result has `cost`, `loss` (the mean over sentences), `precision`, `recall`, `f1`,
+        `accuracy` and `unseen_labels`. A label that training never saw counts as an error. Its
+        sentences have no probability, so `cost` and `loss` leave them out.
+        """
         return Judge(self._features, sentences, y).evaluate(self.weights, self.l2)
 
     def save(self, path: PathLike) -> None:
-        """Write the model atomically, as a versioned NumPy archive that holds no pickle."""
+        """Write the model atomically, as a versioned NumPy archive that holds no pickle.
+
+        It lists the words of the training file.
+        """
         features, arrays = self._features, {"weights": self.weights}
         metadata: dict[str, object] = {
             "templates": self.templates,

@@ -59,14 +59,15 @@ class Stream:
         path: A LIBSVM, CSV, Parquet, .npy, .npz or IDX file, compressed or not, or "-" for
             standard input. Or CSV, LIBSVM or Parquet parts: a list, a folder, or a pattern such as
             "logs/*.csv". Or a frame of pandas, polars or Arrow.
-        target: A table's target, by name or by number from 0. The default is the column named
-            target, label, class or y (unless y follows x), or else the last. For an array, it may
-            be a file of labels.
+        target: A table's target, by name or by number from 0. A name may have any letter
+            case and spacing. The default is the column named target, label, class or y (unless y
+            follows x), or else the last. For an array, it may be a file of labels.
         schema: That of a training file, to read this one with the same features. It replaces the
             options `ignore`, `categorical`, `reference`, `scale` and `index_base`.
         missing: For a row with a missing cell: "drop" it, "impute" the column's mean or
             commonest category, or raise an "error". "category" makes a missing category a level of
-            its own, and imputes numbers. The default is "drop", or what the `schema` had.
+            its own, and imputes numbers. The default is "drop", or what the `schema` had. A row
+            with no target is never imputed.
         ignore: Columns to leave out.
         categorical: Columns whose cells are categories as they stand, though they hold numbers or
             dates, or differ only in letter case or spacing.
@@ -78,8 +79,57 @@ class Stream:
         header: Whether a CSV file has one. By default it is told from the content.
         format: "libsvm", "csv", "parquet", "npy", "npz" or "idx". By default likewise.
         index_base: The first LIBSVM index. The default is 0 if that index occurs, or else 1.
-        labelled: False for a file whose targets are absent or not wanted; `y` is then None.
+        labelled: False for a file whose targets are absent or not wanted; `y` is then None. A
+            column is then left out only if it is named as a target.
         memory: The MiB of parsed rows to hold for shuffling. A chunk is a sixteenth of it.
+
+    CSV:
+        The dialect and the kind of each column are settled on the first 200,000 cells. The
+        delimiter is a tab, a semicolon, a comma, a bar or runs of spaces. Title rows, empty rows
+        and an unnamed first column of row names are skipped; but in a single column, a blank line
+        before the last row is a missing cell. With no header, the columns are named `column 0`,
+        `column 1` and so on.
+
+        A column with more words than numbers is text. In any other, a word is an error, as are
+        thousands separators, units and infinity. The decimal mark is the same throughout, and
+        `1,234` alone is a fraction only between semicolons. A cell is missing if it is empty, `?`,
+        `NA`, `N/A`, `n/a`, `#N/A`, `<NA>`, `NaN`, `nan`, `null`, `NULL`, or an N after a backslash.
+
+        At prediction, columns are matched by name, and a row of empty cells is predicted too,
+        unless it ends a lone file. A model trained with no header expects none, and the columns
+        in their training order. Only a first row with words in all numeric columns, and no known
+        level, is then skipped, with a warning.
+
+        Text may be UTF-8, UTF-16 or Windows-1252, with any line ends. In a file that mixes
+        encodings a word may come out as `ZÃ¼rich`, which as a level still matches `Zürich`.
+
+    Parquet and frames:
+        The columns' kinds come from their types. Only nulls and empty strings are missing, so the
+        text `NA` is a level. Booleans are text in Parquet, and 0 and 1 in a frame. Categorical
+        types and pandas' intervals and periods are categories, and 128-bit integers are numbers.
+        Lists must be left out with `ignore`. An index that pandas stored is skipped, and page
+        checksums are verified. A polars `LazyFrame` must first be collected, or sunk to Parquet.
+
+    Arrays:
+        An .npz file has the features as `X`, `data`, `features` or `images`, or as
+        `scipy.sparse.save_npz` writes them; and the labels as `y`, `target`, `labels` or the member
+        that `target` names. The labels of an .npy or IDX file are in the file that `target` names,
+        in `y_train.npy` beside `X_train.npy`, or in `train-labels-idx1-ubyte` beside
+        `train-images-idx3-ubyte`; or else they are a column. Images are flattened, NaN is a missing
+        cell, and nothing is ever unpickled.
+
+    Parts:
+        Columns are matched by name, and parts with no header follow the first part's order. A part
+        that lacks a column, or has one more that is not in `ignore`, is an error. A list keeps its
+        order; otherwise `part-2` sorts before `part-10`. Folders are searched to any depth. Empty
+        parts are skipped, and so are names that start with `.` or `_`, a README or licence, and
+        files such as .crc, .json, .log, .md and .model. Any other file is a part. A part beside its
+        own compressed copy is an error, as is a Delta or Hudi table, which keeps deleted rows.
+
+    Limits:
+        A line or a quoted cell may have 64 MiB, a table's first line 4 MiB, and a text label 200
+        characters. A feature index may reach 100,000,000. A column may have 1,000,000 categories,
+        and an array that holds its own target as many columns.
 
     Examples:
         >>> import pathlib, tempfile
@@ -127,7 +177,33 @@ class Stream:
 
     @property
     def schema(self) -> Schema:
-        """How the columns become features. For a large file it is complete after one pass."""
+        """How the columns become features. For a large file it is complete after one pass.
+
+        It is settled on a sample: a chunk from all over the file if that can be read in any order,
+        or else the first `memory` MiB. Later features and categories are added as they appear. The
+        features are sparse if there are more than 8 indicators for each text column.
+
+        `7` and `7.0` are one level. So are spellings that differ only in letter case, spacing or
+        the letters' width, and the commonest names the level. But case counts in a column that it
+        alone divides, as in `AA, Aa, aa`, or that has over six lone letters in both cases. Levels
+        that differ only in accents, hyphens or a last dot stay apart, with a warning.
+
+        - Numbers stored as text in Parquet or a frame are numbers; but categories, if some have 16
+          digits or more. Ten or more different ones such as `1,200` are an error.
+        - Whole numbers padded with zeros, as in `01001`, are categories. A later `1001` matches.
+        - Up to 12 recurring amounts with a unit, as in `12 months, 36 months`, are categories.
+        - Among short capital codes in CSV, such as `EU, AS`, the cell `NA` is a category too,
+          unless only the others are quoted, as R writes.
+
+        A level that training did not have is scored as the mean of the levels' effects, weighted by
+        their shares of the sample. Of more than 128 levels, 128 at evenly spaced ranks of frequency
+        stand for all, which keeps the rows sparse. A model that was stored without those shares
+        weighs its levels equally.
+
+        Groups and labels match only as they are spelled, but for `yes`, `no`, `true` and `false`.
+        If `Yes` would sort before `no`, both are put in lower case, so that yes is the positive
+        class. As classes, whole numbers such as `007`, or of 16 digits or more, are text.
+        """
         return self._passes.survey().schema
 
     def __iter__(self) -> Iterator[tuple[Matrix, np.ndarray | None]]:
@@ -136,7 +212,21 @@ class Stream:
     def shuffled(self, seed: int) -> Iterator[tuple[Matrix, np.ndarray | None]]:
         """One pass, shuffled as far as the format allows.
 
-        The order depends on nothing but the file, `memory` and `seed`.
+        A file whose parsed rows fit in `memory` is shuffled whole. Of a larger one:
+
+        - Uncompressed LIBSVM, CSV, .npy and IDX make each chunk of dozens of pieces from all over
+          the file, so each chunk of a sorted file has each label in about its true share. A CSV
+          file is first searched from end to end for line breaks in its cells.
+        - Parquet takes its row groups in such an order, through a buffer of `memory`. That does as
+          well if the row groups are small.
+        - Parts are taken as one file. Row groups and compressed parts are read up to 32 at a time.
+        - Compressed, piped, UTF-16 and .npz files, and CSV with line breaks in its cells, go
+          through a buffer of `memory` alone.
+
+        The order depends on nothing but the file, `memory` and `seed`. Memory does not grow with
+        the rows, except that these are held whole: labels stored apart from their array, sparse
+        .npz files, column-major arrays in an archive, and Parquet and .npz files that are piped or
+        compressed again.
         """
         rng = np.random.default_rng([seed, 0])
         for X, y, _ in self._passes.chunks(np.random.default_rng([seed, 1])):
@@ -226,6 +316,13 @@ def read_libsvm(
     path: Paths, *, n_features: int | None = None, index_base: int | None = None
 ) -> tuple[Matrix, np.ndarray]:
     """Read a whole LIBSVM (SVMlight) file as a float64 CSR array and its labels.
+
+    A line is `label index:value index:value ...`. Comments after `#`, `qid:` (which is ignored),
+    tabs, blank lines, rows with no feature and unsorted indices are fine. An index that occurs
+    twice in a row is an error. Numbers are rounded exactly as Python's `float` rounds them.
+
+    The index base is settled on the training file. In a later file, features that training never
+    had count as zero. The index 0 then gives a warning, as that file may count from 0.
 
     Args:
         path: The file, compressed or not, or "-" for standard input.

@@ -49,7 +49,8 @@ def bootstrap(
 
     The weights have mean 1 and variance 1, so the copies scatter about the estimate as it does
     about w*. This holds for plain SGD too, and needs no Hessian. It costs B times the work and
-    memory, and `update` needs `value_fn`, to take each copy's gradient.
+    memory, and `update` needs `value_fn`, to take each copy's gradient. `optax.MultiSteps` must go
+    inside, as the copies need the loss of every micro-batch.
 
     Args:
         inner: Any optax transform whose iterate or average converges.

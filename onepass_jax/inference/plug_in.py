@@ -90,7 +90,12 @@ def plug_in(
     The sandwich is right for `op.newton()`, and for an average of linear steps (SGD, momentum)
     with a gain slower than 1/t. Any other chain, with clipping, signs, noise or Adam's scaling,
     may be less efficient. Its intervals are widened by the distance from its estimate to an
-    efficient one, which the same path gives.
+    efficient one, which the same path gives. With w̄ and ḡ the means of the points and of their
+    gradients, w̄ − Ĥ⁻¹ḡ is efficient whatever chose the points. If b is the distance from there to
+    the estimate, the sandwich plus bb' estimates the mean squared error, bias included, and covers
+    a little more than the level.
+
+    `optax.MultiSteps` may go inside this wrapper or around it.
 
     Args:
         inner: A whole chain that holds an average, or online Newton.

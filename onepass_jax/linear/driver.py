@@ -78,7 +78,9 @@ def fit(
             `y`: the path of a file of any size, or a list, pattern or folder of parts; an
             `op.data.Stream` or `Dataset`; or an iterable of chunks, which may grow wider. A chunk
             is `(X, y)`, which `sample_weight`, `offset` and `groups` may follow, in that order.
-        y: A label (of any type) or a number for each row.
+            Arrays of any layout, frames of one type and CSR matrices of floats are not copied.
+        y: A label (of any type) or a number for each row. A pandas Series, here or as a weight,
+            an offset or a group, must have the frame's index, in its order.
         loss: "log", "hinge", "squared-hinge" or "smooth-hinge" for classes; "squared", "huber",
             "poisson", "gamma", "tweedie" or "proportion" for numbers. More than two classes use
             softmax for "log", else one against the rest. "log" takes shares as "proportion" does.
@@ -86,26 +88,35 @@ def fit(
         l2: The λ of a penalty λ/2·‖w‖². The intercept b is not penalised. Given a list, the first
             pass estimates each value's test loss, and the best is kept; see
             `LinearModel.candidates`. By default the penalty is a weak prior in each column's own
-            unit, which fades as 1/n; with intervals, and for "sgd" and "asgd", there is none.
+            unit, which `LinearModel.l2` describes; with intervals, and for "sgd" and "asgd", there
+            is none.
         method: "auto" needs no tuning, and comes near the optimum in one pass. "sgd" and "asgd"
             are plain and averaged SGD, "newton" is online Newton, and "batch" finds the optimum.
-        epochs: The number of passes. By default one, and more if that ends far from the optimum and
-            the rows can be read again. "batch" takes as many as it needs.
+            See `LinearModel.rule`.
+        epochs: The number of passes. By default one, and up to 100 if that ends far from the
+            optimum and the rows can be read again. "batch" takes as many as it needs.
         shuffle: Whether each pass visits the rows in a new random order.
         seed: The seed of those orders.
-        engine: "numba" runs CPU kernels, and "jax" the same rules on JAX's default device. "auto"
-            takes the kernels, as a sequential pass is faster there.
-        sample_weight: A weight for each row; the mean loss is then the weighted mean. Like
-            `offset` and `groups`, it may be the name of a column, which is then no feature.
+        engine: "numba" runs CPU kernels, and "auto" takes those, as a sequential pass is faster
+            there. "jax" takes the same steps on JAX's default device, though a TPU leaves float64
+            to the CPU. The rule "gram-newton" has no JAX form, and runs on the CPU whatever the
+            engine. So does "batch", which refuses "jax".
+        sample_weight: A weight for each row; the mean loss is then the weighted mean, and a row of
+            weight 0 is skipped. Like `offset` and `groups`, it may be the name of a column.
         frequency_weights: Whether a weight is a number of repeats, which narrows the intervals.
         offset: A known part of each row's score, such as the logarithm of its exposure. The model
             then needs the offset of every row that it is given, and looks for it in that column.
-        half_life: The number of later rows after which a row counts half. The rows must be in
-            time order.
+            It allows at most two classes.
+        half_life: The number of later rows after which a row counts half, in `partial_fit` too. The
+            rows must be in time order, and are shuffled only within short spans. It needs "auto"
+            or "newton", one epoch and no intervals. Least squares on up to 1,024 features is
+            exactly the fit with those weights. Other losses are expanded around the estimate of
+            their time, and after a large drift can be a few standard errors from that fit.
         variance_power: For "tweedie", the p from 1 to 2 for which y's variance grows as its mean
             to the power p. By default 1.5.
         huber_delta: For "huber", the residual past which the loss is straight. By default 1.345
-            robust standard deviations of the residuals in the first chunk.
+            robust standard deviations of the residuals in the first chunk, as in statsmodels'
+            `RLM`. The intervals are for that value. With skewed noise the intercept depends on it.
         fit_intercept: If False, b is 0.
         classes: Every label, if the first chunk may lack some.
         target: The column of a frame or a file to predict. `op.data.Stream` has more options.
@@ -117,27 +128,58 @@ def fit(
         test: A chunk or a file, whose loss and error are added to the history after each epoch.
         track_cost: Add the training cost to the history too, which takes a pass of its own.
         intervals: "plug-in" gathers H and G in the same pass, at O(d²) a row, for the model's
-            `conf_int`, `stderr` and `summary`. They are for the optimum with this `l2`.
+            `conf_int`, `stderr` and `summary`. They are for the optimum with this `l2`. They are
+            refused for the hinge, for "sgd", and for over 1,025 weights (4,096 for methods other
+            than "auto") without `intervals_for`.
         intervals_for: Give intervals for these features alone, by name or by place from 0, which
-            allows far more features. A text column's name stands for all its levels.
+            allows far more features. A text column's name stands for all its levels, and
+            "intercept" may be named too.
         groups: An id for each row, if only different groups are independent. The
             intervals are then cluster-robust. To cluster two ways, give two columns: a list of
             their names or of their values, or a frame or an array.
         checkpoint: A file to save the progress in. If it exists, the fit goes on from it.
         checkpoint_seconds: The least time between two saves, which are made between chunks.
-        eta0: SGD's gain after t steps is eta0/(1 + l2·eta0·t)^power. By default eta0 is searched
-            for on the first 1,000 rows.
+        eta0: SGD's gain after t steps is eta0/(1 + l2·eta0·t)^power, and eta0·l2 must be under 1.
+            With l2 = 0, t/1000 stands in for l2·eta0·t. By default eta0 is searched for: a pair
+            of constant gains near 1/mean ‖x‖² is halved or doubled while that lowers the cost
+            after a pass over the first 1,000 rows, and the smaller of the last pair is taken.
         power: By default 1 for "sgd" and 0.75 for "asgd". 0 gives a constant gain.
         average_start: "asgd" averages uniformly over the steps after this one. By default it
             averages over all, with weights that grow as t².
         intercept_gain: The intercept's gain over that of w. By default it is the mean square of
             the entries that are not zero.
-        protocol: "bottou" changes the defaults of "sgd" and "asgd" to those of Bottou's programs.
-        solver: For "batch": "newton" (the default), "lbfgs", "conjugate-gradient" or
-            "gradient-descent".
+        protocol: "bottou" changes the defaults of "sgd" and "asgd" to those of Bottou's `svmsgd`
+            and `svmasgd`, which expect rows of unit norm. The search for eta0 starts from 1, the
+            average is uniform after the first epoch, `intercept_gain` is 0.01, all epochs share
+            one order, and `l2` is 1e-4; with l2 = 0 the gain is constant. This follows the
+            programs' description, and has not been compared with their output.
+        solver: For "batch": "newton" (the default, truncated past 1,024 weights), "lbfgs",
+            "conjugate-gradient" or "gradient-descent". The hinge is solved to about four digits,
+            by smoothing its corner less and less.
+
+    Columns by name:
+        A column named as the offset, the weight or the groups is no feature, unless it holds the
+        groups and is also categorical. A frame's own Series counts as its name; but as groups it
+        does so only if it holds numbers and there is no `y`, since groups are often a feature too.
+        A row that lacks one of the three is dropped with a warning, and never imputed.
+
+        The model remembers the names. `predict` needs the offset; `evaluate` and `test` also use
+        the weight, if the file has it; and `partial_fit` needs all three. Another name, or a
+        number, takes the place of a column. A group may be a number, text or a date, and is the
+        same in every part, even if one stores 7 and another 7.0, or one a date and another text.
+
+        A frame of nothing but numbers, given with `y`, is an array with names, in which a missing
+        cell is an error. An iterable of frames must hold only numbers, under the same names.
+
+    Memory:
+        A fit whose weights cannot fit in the memory of the machine, its container or `ulimit` is
+        refused before it starts. With two classes it allows 16 bytes a feature for "sgd", 24 for
+        "asgd", 64 for "auto" (104 for two epochs, and 264 for eight or more) and 168 for "batch".
+        SGD keeps its weights in float32 if `X` is float32; `coef` is always float64.
 
     Raises:
-        InputError: An argument or a row cannot be used.
+        InputError: An argument or a row cannot be used, as with NaN, infinity, an index out of
+            range, a negative count or weight, or a single class. The message names it.
         DivergenceError: SGD's gain is too large for the data.
 
     Examples:

@@ -50,14 +50,26 @@ class LinearModel:
     theirs. `offset=0` gives what is predicted without one, such as a rate. Where training named
     columns for the offset, weights or groups, those of a later file or frame are found by name.
 
+    A frame's columns are matched by name. In a sparse matrix, features that only the model or only
+    the rows have count as zero. A dense array of another width is refused.
+
     Attributes:
         classes: The sorted labels, or None for regression. Of two, the second is positive.
         feature_names: The names of the columns, if they had any.
         examples: The number of rows learned from, each counted once however many epochs.
-        history: An `Epoch` for each pass, or for each iteration of a batch solver.
+        history: An `Epoch` for each pass, or for each iteration of a batch solver. It has
+            `epoch`, `seconds` (of training alone, so far) and `progressive_loss`. The option
+            `track_cost` adds `cost`, and `test` adds `test_loss` and `test_error`.
         test_scores: What `evaluate` gave on the `test` of `fit`. They are not saved.
         candidates: If `fit` was given a list of `l2`, a `Candidate` for each value, in rising
-            order. They are not saved, and `partial_fit` drops them.
+            order. They are not saved, and `partial_fit` drops them and goes on with the winner.
+            With "auto", up to 1,024 weights and a loss other than the hinges, the values share one
+            pass, and the estimates are leave-one-out, by a Newton step for each row. Only the
+            winner is then audited; the others are rougher, above all if the classes are nearly
+            separable. Otherwise each value is fitted side by side and scored on the rows that
+            came next, which errs a little high. Both ways suppose independent rows, so repeated or
+            clustered rows favour too small a value. A list does not go with `intervals`,
+            `half_life`, `checkpoint` or "batch".
 
     Examples:
         >>> from onepass_jax import fit
@@ -117,7 +129,31 @@ class LinearModel:
 
     @property
     def l2(self) -> float | None:
-        """The λ of the penalty, or None for the default one, which has a λ for each column."""
+        """The λ of the penalty, or None for the default one, which has a λ for each column.
+
+        The default is a normal prior on each weight, under which the score has a standard
+        deviation of 2.5 for one unit of the column. The units come from the first 1,000 rows, or
+        from a later column's first entry, so rescaling a table's column changes no prediction.
+
+        - A number's unit is its standard deviation, less its outliers, and at most 3.2 times what
+          the other numbers leave unexplained, so that a year and its square are told apart.
+        - An indicator, or any column that is mostly 0, has a typical entry as its unit. For
+          "squared", "huber" and "gamma" it has its standard deviation, which absorbs a large
+          factor exactly.
+        - Text, which is rows with many rare columns or of very unlike lengths, has a typical row
+          as one shared unit. So have numbers that outnumber the rows.
+
+        For "squared" and "huber" the score is counted in standard deviations of y, and the prior is
+        weighed against the noise that the fit leaves. A common column's prior gives way to a large
+        weight, as Student's does. Shrunken levels would bias a column that goes with them, so
+        common columns are corrected to where the levels do not pull on them. With few rows to a
+        level, a classifier's unpenalised slope is itself too large, and this one lies between it
+        and the truth.
+
+        The penalty fades as 1/n. Here n counts rows, whatever the unit of `sample_weight`; but it
+        counts repeats with `frequency_weights` and in the scikit-learn estimators, and trials for
+        "proportion".
+        """
         return None if self._settings.default_penalty else self._settings.l2
 
     @property
@@ -131,7 +167,38 @@ class LinearModel:
 
     @property
     def rule(self) -> str:
-        """What ran: the method, the rule that `"auto"` chose, or the batch solver."""
+        """What ran: the method, the rule that `"auto"` chose, or the batch solver.
+
+        "auto" chooses by the first 1,000 rows and by the number of weights, which is features + 1,
+        times the classes if they are more than two. A stream that grows too wide changes rule.
+
+        - "block-newton", for up to 1,025 weights, is `op.linear.proximal_newton`. It holds up to
+          2,000 rows, which it revisits, and up to 5,000 for `gap`. Near 1,000 weights it costs as
+          much as a batch solver, and on a few thousand rows "batch" is faster.
+        - "gram-newton" is the same with far longer blocks, on a sparse matrix of the features that
+          meet in a row. It is for up to 4,097 weights; or for up to 2²⁰, if a row has at most 160
+          entries, and at most 8 in columns that under 1% of the rows have. (With K > 2 classes an
+          entry counts K times.) Least squares sums the matrix, and solves it exactly by conjugate
+          gradients. Other losses hold the hardest rows: about 8 for each weight, from 65,536 rows
+          up to 4 million entries, or 4 for each weight if the rows are dense. As many again wait
+          in the next block, so a smaller table is held whole. Two large factors that cross freely
+          add an entry for each pair of levels that occurs, and intervals keep two more such
+          matrices. Rows that are sorted by level and not shuffled begin under "block-newton".
+        - "implicit-kalman" is `op.linear.implicit_kalman`, with the 31 to 255 most used features
+          in its dense block. It takes all other rows, and any fit whose sparse matrix passes 2²⁵
+          entries. It gives no intervals and no `gap`. Its prior has a floor, because a wider one
+          fits the first rows so hard that one pass cannot undo it. So with a tiny λ its answer is
+          that of a larger one.
+
+        The two Newton rules take a column's size from its typical entries, so that a cell of 10¹²
+        sets no ridge. They and "batch" rotate nearly collinear columns onto their principal axes,
+        such as the powers of a year, which leaves the answer as it is. Those columns are looked
+        for in the first 1,000 rows, among the 200 most correlated. A placeholder such as 999999999
+        is data, and flattens its column's slope as it does in any solver.
+
+        Each later epoch adds up the exact gradient, and takes one step of Newton's method or, past
+        1,025 weights, of preconditioned L-BFGS. It holds 1,000 rows to choose the step's length.
+        """
         return self._outcome.rule
 
     @property
@@ -139,7 +206,20 @@ class LinearModel:
         """How far the training cost is above the optimum's, as a fraction, by the fit's own audit.
 
         Both costs are taken less that of perfect predictions, so for counts they are deviances. It
-        is None where the fit cannot tell: for SGD and the implicit Kalman rule, among others.
+        is 0 for "batch". It is None where the fit cannot tell: for SGD, for the implicit Kalman
+        rule, for "newton" except on least squares, and for a model stored without an audit.
+
+        The audit keeps a sample of the rows whose loss was replaced by a quadratic: 5,000, or down
+        to 1,000 past 100 columns, with more chance for rows of high leverage. The sample estimates
+        what the quadratics miss of the gradient, and Newton's method corrects the answer as far as
+        that estimate stands above its own noise. The noise, and any step left untaken, give the
+        gap, which is usually right within a few times. After more epochs it is what the last step
+        promised.
+
+        A fit makes more passes, or warns if it cannot, when the gap is over 0.5% or, with
+        intervals, half a standard error. It does so too when the fit is all but perfect, with under
+        1% of the cost of an intercept alone, and when runs of 250 rows explain over 5% of the
+        target's variance, unless the gap is under 0.01%.
 
         Examples:
             >>> from onepass_jax import fit
@@ -170,7 +250,8 @@ class LinearModel:
         """The mean loss on each row just before first learning from it, in `partial_fit` too.
 
         It estimates the test loss without a test set, a little high, as the model was still
-        improving. For `"asgd"` it is that of the iterate, not of its average.
+        improving. For `"asgd"` it is that of the iterate, not of its average. With
+        `half_life` it fades as the rows do, and the half-life that makes it least is a good one.
         """
         return self._progressive[0] if self._progressive else self.history[0].progressive_loss
 
@@ -192,7 +273,24 @@ class LinearModel:
         """The coefficients' standard errors, then the intercept's; None without intervals.
 
         With `intervals_for` it has those columns, in that order. With more than two classes it has
-        a row for each. It is NaN for the columns in `aliased`.
+        a row for each. It is NaN for the columns in `aliased`, and infinite where the rows settle
+        no value: for a category with one class only or no count above 0, and for columns that agree
+        to 5 digits but differ in a way that the fit rests on.
+
+        H and G belong at the final estimate. Each block of 4,096 rows is summed at the estimate of
+        its time, except for the 2,000 rows whose scores are least certain, which wait for the end.
+        A sample of some 32,000 rows then moves the sums to the final estimate. If that may leave a
+        width 1.5% off, an array or a file is read once more; but not with `shuffle=False`, where
+        parts must give what the whole does. Of several epochs the last is used.
+
+        The small-sample factors are fixest's. For n rows and k weights, `intervals_for`
+        multiplies the variance by n/(n − k), and K groups by K/(K − 1) · (n − 1)/(n − k). A
+        row that is alone in its level counts in none of n, k and K, and a level that lies within
+        one group does not count in k.
+
+        With two columns of groups, G is the sum by the first plus that by the second, less that by
+        their pairs, and K is the smaller count. A variance that comes out negative is replaced by
+        the larger one-way variance. Each group, or pair, takes the memory of one gradient.
         """
         return None if self._intervals is None else self._by_class(self._intervals.stderr)
 
@@ -200,7 +298,8 @@ class LinearModel:
     def aliased(self) -> list[str]:
         """The columns that a fit with intervals left out, as combinations of earlier ones.
 
-        Their coefficients are 0, and the others are those of a fit without them.
+        Their coefficients are 0, and the others are those of a fit without them, as in R. With `l2`
+        above 0, only constant columns are left out.
         """
         names = parameters.column_names(self.feature_names, len(self._outcome.theta) - 1)
         return [names[j] for j in self._intervals.aliased] if self._intervals else []
@@ -211,7 +310,20 @@ class LinearModel:
 
     @property
     def covariance(self) -> np.ndarray | None:
-        """H⁻¹GH⁻¹/n, in the order of `stderr.ravel()`; None without intervals."""
+        """H⁻¹GH⁻¹/n, in the order of `stderr.ravel()`; None without intervals.
+
+        Softmax settles only the differences between classes, so each coefficient is measured from
+        its mean over the classes. For the contrast with a base class that statsmodels' `MNLogit`
+        prints, subtract that class.
+
+        Examples:
+            >>> from onepass_jax import fit
+            >>> x, noise = np.random.default_rng(0).normal(size=(2, 3000))
+            >>> model = fit(x[:, None], np.digitize(x + noise, [-1, 1]), intervals="plug-in")
+            >>> contrast = np.array([[-1, 0], [0, 0], [1, 0]]).ravel()  # third class less first
+            >>> round(float(np.sqrt(contrast @ model.covariance @ contrast)), 1)
+            0.1
+        """
         return None if self._intervals is None else self._intervals.covariance
 
     @property
@@ -357,6 +469,8 @@ class LinearModel:
         """The mean `loss`, the `error` rate and the penalised `cost` on these rows.
 
         The result unpacks as those three. It also has `auc`, `r2` and `deviance`, where they apply.
+        All are weighted. `auc` is for two classes; past 2¹⁸ rows, close scores are merged to keep
+        memory flat. `r2` is for numbers, and `deviance` for all losses but the hinges and "huber".
         """
         side = Side(sample_weight, offset)
         if files.holds_targets(X, y, self.schema.target):
@@ -380,8 +494,9 @@ class LinearModel:
     ) -> Self:
         """Go on learning, by one pass over more rows. If it fails, the model is as it was.
 
-        A frame's new columns are added as features, which were 0 in the earlier rows. Rows whose
-        weights are all zero change nothing.
+        With `shuffle=False`, parts in turn give the same model as the whole. A frame's new columns
+        are added as features, which were 0 in the earlier rows and are not scaled; a file's are
+        left out. Rows whose weights are all zero change nothing.
         """
         if self._state is None:
             raise InputError(

@@ -32,8 +32,12 @@ def read_columns(path: PathLike) -> Corpus:
     its columns between tabs, a column may hold spaces, and lines that start with `#` and have no
     tab may precede a sentence as comments. A `-DOCSTART-` line counts as a blank one.
 
+    The result is a compact list of sentences. It takes slices and arrays of indices, and its
+    `column(-1)` gives the labels.
+
     Args:
-        path: A text file, which may be compressed, or "-" for standard input.
+        path: A text file in UTF-8, UTF-16 or Windows-1252, which may be compressed with gzip, bzip2
+            or xz; or "-" for standard input.
 
     Raises:
         InputError: The file holds no token, its lines differ in their number of columns, or a

@@ -34,8 +34,15 @@ def available() -> dict[str, str]:
 def fetch(name: str, *, split: str = "train") -> Path:
     """The path of a data set's file, which is downloaded and prepared if need be.
 
-    The folder `ONEPASS_DATA` is looked in first, and never written to. Downloads go to the folder
-    `ONEPASS_CACHE`, by default the user's cache.
+    The folder `$ONEPASS_DATA/<name>/` is looked in first, and never written to. Its files may be
+    compressed in any way, and are not checked. Downloads go to `$ONEPASS_CACHE/<name>/`, by default
+    in the user's cache, and all but "alpha" and "webspam" are held against a checksum.
+
+    None of the download addresses has been tried: they are as public sources record them.
+    Downloading is tested over HTTP against a local server, and not over FTP, which "alpha" uses.
+    Its server may be gone; if so, put `alpha_train.dat.bz2` and `alpha_train.lab.bz2` in
+    `$ONEPASS_DATA/alpha/`. The preparation of "rcv1", "webspam", "alpha" and "covtype" is tested
+    only on small imitations of their files.
 
     Examples:
         >>> fetch("randhie").name
@@ -59,7 +66,11 @@ def load(name: str, *, split: str = "train") -> "Dataset":
     """Read a named data set, as `read` reads a file. `available` lists the names.
 
     For "conll2000", `X` is a list of sentences, each a list of (word, part of speech), and `y`
-    holds their lists of tags.
+    holds their lists of tags. The rows of "alpha" go to the two splits in turn. "alpha", "covtype"
+    and "mnist" are unscaled. In "rcv1", +1 is the topic CCAT, and the standard split is swapped, as
+    in Bottou's talks. Of every 7 rows of "webspam", 5 are for training; it is too large to load on
+    most machines, so stream it. The talks recompute RCV1's features and make their own splits of
+    Alpha and Webspam, so their figures will not be met exactly.
 
     Examples:
         >>> health = load("randhie")

@@ -1,8 +1,8 @@
 """The default penalty: a normal prior on each weight, in the unit of its column.
 
 It adds Σ precision·w²/2 to the sum of the losses, so beside their mean it fades as 1/n. A column's
-unit comes from the first rows, or else from its first entry that is not zero. docs/linear.md states
-the rule.
+unit comes from the first rows, or else from its first entry that is not zero. `LinearModel.l2`
+states the rule.
 """
 
 import dataclasses

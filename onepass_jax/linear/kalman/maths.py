@@ -35,7 +35,7 @@ def final_change(penalty: float | Array, precision: Array) -> Array:
 
     A diagonal covariance overstates how far the weights would spring back under a weaker prior. So
     this goes a part of the way to the true `penalty`, and at most halves the precision. That part,
-    0.3 on a log scale, is a rule of thumb; docs/one-pass.md has the accuracy that it gives.
+    0.3 on a log scale, is a rule of thumb; docs/linear.md has the accuracy that it gives.
     """
     ratio = (penalty / precision) ** 0.3
     return precision * ((ratio - 0.5) * (ratio > 0.5) - 0.5)

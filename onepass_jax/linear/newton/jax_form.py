@@ -108,7 +108,7 @@ class ProximalNewtonState:
 def proximal_newton(
     *, loss: str, l2: ArrayLike = 0.0, keep: int = maths.KEEP
 ) -> optax.GradientTransformationExtraArgs:
-    """Block proximal Newton for a linear model z = x·params: the rule of `fit` on narrow data.
+    """Block proximal Newton for a linear model z = x·params: the rule of `fit` for few features.
 
     It keeps a quadratic for the rows so far, except for those whose loss is least like one, and
     minimises the two together from time to time. Its covariance tends to
@@ -116,6 +116,14 @@ def proximal_newton(
     axis on x and y, as a study does; `grads` is not used. The parameters move only at those times,
     so read the answer with `proximal_newton_params`. The batch size changes no result, and a study
     is far faster with a large one.
+
+    A row's score may still move by about √3 of its standard error, and by the row's own pull. If
+    its loss is nearly quadratic over that range, its second-order expansion is added to the
+    quadratic; otherwise the row is held. A solve comes when the rows have grown by a quarter
+    (later, doubled), or when 2·`keep` are held. So least squares is exact in any order, and so is
+    any smooth loss on up to `keep` rows. A small ridge steadies the early solves, and is dropped
+    for the answer. The hinge's corner is smoothed over a width that falls as 1/√t. `fit` adds an
+    audit and rotates collinear columns; this transform does neither.
 
     Args:
         loss: As for `fit`. Labels are ±1, or a class's index if `params` is (features, classes).
@@ -127,6 +135,12 @@ def proximal_newton(
         >>> _, state = tx.update(w, tx.init(w), w, example=(jnp.ones((2, 1)), jnp.array([1, 4])))
         >>> proximal_newton_params(state).round(4).tolist()
         [2.5]
+
+        A study judges it as this method, and compiles for about half a minute:
+
+        >>> import onepass_jax as op
+        >>> tx = proximal_newton(loss="log", keep=100)
+        >>> method = op.Method(tx, limit="efficient", estimate=proximal_newton_params)
 
     References:
         This rule is the project's own.

@@ -21,7 +21,7 @@ from onepass_jax.linear.common.rows import DenseRows
 from onepass_jax.linear.common.serialiser import StoredAs
 
 SKETCH = 7  # random draws from the covariance, which stand in for it when rows are scored
-KEEP, PACE = 1000, 4  # the defaults of `Rule`; docs/one-pass.md has the accuracy that they give
+KEEP, PACE = 1000, 4  # the defaults of `Rule`; docs/linear.md has the accuracy that they give
 _TAILED = 100  # a column has outliers if its sum of squares is so many times its size
 _FIRST_SOLVE = 32  # rows; with fewer, θ would be mostly noise
 _FIRST_ROUNDING = 0.5  # of the hinge: half its margin
