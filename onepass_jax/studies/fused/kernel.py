@@ -48,7 +48,7 @@ def advance(
     block: Any,
     first: Any,
     last: Any,
-    platform: str,
+    architecture: str,
 ) -> Any:
     """As `stepping.advance`. Raises `NoScalarFormError`, while tracing, if there is no kernel."""
     # JAX means to replace this, so only the fused engine may depend on it.
@@ -60,7 +60,7 @@ def advance(
         return carry
     steps, _, runs = jax.tree.leaves(block)[0].shape[-3:]
     sizes = jnp.array([first, last, steps, runs], jnp.int32)
-    callback = launch.callback(kernel.source, platform, runs)
+    callback = launch.callback(kernel.source, architecture, runs)
     outputs = buffer_callback(callback, [values[i].array for i in kernel.changed])
     for i, array in zip(kernel.changed, outputs(sizes, *kernel.inputs), strict=True):
         values[i] = Value(array, values[i].varies)

@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import jax
@@ -12,6 +12,7 @@ import numpy as np
 from onepass_jax.core.compiling import jitted
 from onepass_jax.core.errors import OnePassWarning
 from onepass_jax.core.runs_last import is_value
+from onepass_jax.studies.engine import scheduler
 from onepass_jax.studies.engine.draws import Segment
 from onepass_jax.studies.engine.lanes import Lane, Tile, TransformLane
 from onepass_jax.studies.fused import kernel, launch
@@ -31,24 +32,27 @@ class FusedLane(TransformLane):
     engine: ClassVar[str] = "fused"
 
     def advance(self, tile: Tile, state: Any, segment: Segment) -> Any:
-        advance = jitted(kernel.advance, "build", "platform")
+        advance = jitted(kernel.advance, "build", "architecture")
         method = self.build, self.settings, tile.objective
-        return advance(*method, state, *segment, tile.device.platform)
+        return advance(*method, state, *segment, launch.architecture_of(tile.device))
 
     def lower(self, tile: Tile) -> Any:
         arguments = self.build, self.settings, tile.objective, self.shapes(tile)
-        advance = jitted(kernel.advance, "build", "platform")
-        return advance.lower(*arguments, tile.draws.block(0), 0, 0, tile.device.platform)
+        advance = jitted(kernel.advance, "build", "architecture")
+        return advance.lower(
+            *arguments, tile.draws.block(0), 0, 0, launch.architecture_of(tile.device)
+        )
 
 
 def fuse(lanes: Mapping[str, Lane], tile: Tile) -> list[Lane]:
     """The lanes in order, each with a kernel if it can have one. `tile` is for trying them."""
     launch.require_compiler(tile.device)
-    chosen = []
+    # A machine may hold GPUs of several architectures, and each gets a binary of its own.
+    devices = {launch.architecture_of(device): device for device in reversed(jax.local_devices())}
+    trials, chosen = [_moved(tile, device) for device in devices.values()], []
     for name, lane in lanes.items():
         try:
-            with jax.default_device(tile.device):
-                lane = _checked_kernel(lane, tile)
+            lane = _checked_kernel(lane, trials)
         except NoScalarFormError as reason:
             _log.info("%s runs on XLA, as it needs %s.", name, reason)
         except (launch.CompilerError, _DisagreementError) as error:
@@ -62,12 +66,28 @@ class _DisagreementError(Exception):
     """A kernel's first steps are not XLA's."""
 
 
-def _checked_kernel(lane: Lane, tile: Tile) -> FusedLane:
+def _moved(tile: Tile, device: Any) -> Tile:
+    """The tile on that device, in the shape that the study takes there."""
+    draws = tile.draws._replace(accelerated=scheduler.on_accelerator())
+    constants = draws.sample_block, draws.sequence, draws.key, tile.objective
+    sample_block, sequence, key, objective = jax.device_put(constants, device)
+    draws = draws._replace(sample_block=sample_block, sequence=sequence, key=key)
+    return dataclasses.replace(tile, draws=draws, objective=objective, device=device)
+
+
+def _checked_kernel(lane: Lane, trials: Sequence[Tile]) -> FusedLane:
     if not isinstance(lane, TransformLane):
         raise NoScalarFormError("several passes over the examples")
     fused = FusedLane(
         **{field.name: getattr(lane, field.name) for field in dataclasses.fields(lane)}
     )
+    for tile in trials:
+        with jax.default_device(tile.device):
+            _require_agreement(fused, lane, tile)
+    return fused
+
+
+def _require_agreement(fused: FusedLane, lane: TransformLane, tile: Tile) -> None:
     found = expected = lane.begin(tile)
     for block, first, last in tile.draws.segments(_CHECKED_STEPS):
         for part in (first, last // 2), (last // 2, last):  # to try a start within a block too
@@ -81,7 +101,6 @@ def _checked_kernel(lane: Lane, tile: Tile) -> FusedLane:
             f"after {_CHECKED_STEPS} steps, {np.sum(~agreeing)} of {len(agreeing)} runs differ "
             "from XLA's. Either the method magnifies rounding errors, or the kernel is wrong."
         )
-    return fused
 
 
 def _agreeing(found: Any, expected: Any, runs: int) -> np.ndarray:

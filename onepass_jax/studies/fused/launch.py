@@ -14,7 +14,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from onepass_jax.core.errors import InputError
@@ -58,8 +57,8 @@ class Source(NamedTuple):
     parameters: str  # the pointers after `sizes`
     body: str
 
-    def text(self, platform: str) -> str:
-        return (_CPU if platform == "cpu" else _CUDA).format(
+    def text(self, architecture: str) -> str:
+        return (_CPU if architecture == "cpu" else _CUDA).format(
             definitions=DEFINITIONS,
             threads=_THREADS,
             parameters=f"const int* sizes, {self.parameters}",
@@ -82,11 +81,19 @@ def require_compiler(device: Any) -> None:
         raise InputError(f'The fused engine needs {lack}, or use the engine "xla".')
 
 
-def callback(source: Source, platform: str, runs: int) -> Callable[..., None]:
+def architecture_of(device: Any) -> str:
+    """What a kernel is compiled for: "cpu", or a GPU's architecture, such as "sm_90"."""
+    if device.platform == "cpu":
+        return "cpu"
+    return f"sm_{device.compute_capability.replace('.', '')}"
+
+
+def callback(source: Source, architecture: str, runs: int) -> Callable[..., None]:
     """For `jax.experimental.buffer_callback`. The kernel gets the inputs, then the outputs."""
-    if platform == "cpu":
-        return _on_cpu(source.text(platform))
-    return functools.partial(_on_gpu(source.text(platform)), -(-runs // _THREADS))
+    text = source.text(architecture)
+    if architecture == "cpu":
+        return _on_cpu(text)
+    return functools.partial(_on_gpu(text, architecture), -(-runs // _THREADS))
 
 
 def compile_cuda(text: str, architecture: str) -> bytes:
@@ -115,12 +122,11 @@ def _checked(status: Any, *values: Any) -> Any:
 
 
 @functools.cache  # the driver keeps each library, and may read its binary as late as a launch
-def _on_gpu(text: str) -> Callable[..., None]:
+def _on_gpu(text: str, architecture: str) -> Callable[..., None]:
     from cuda.bindings import driver
 
-    capability = jax.local_devices()[0].compute_capability.replace(".", "")
-    binary = compile_cuda(text, f"sm_{capability}")
-    # A library, unlike a module, belongs to no context, and so serves every device.
+    binary = compile_cuda(text, architecture)
+    # A library, unlike a module, belongs to no context, and so serves all devices of its kind.
     library = _checked(*driver.cuLibraryLoadData(binary, [], [], 0, [], [], 0))
     function = _checked(*driver.cuLibraryGetKernel(library, b"take_steps"))
 

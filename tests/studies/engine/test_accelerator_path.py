@@ -338,11 +338,16 @@ def test_a_tpu_with_no_cpu_is_refused_with_the_remedy(monkeypatch):
 SCRIPT = """
 import sys, jax, onepass_jax as op
 from onepass_jax.studies.engine import scheduler
+from onepass_jax.studies.fused import launch
 jax.config.update("jax_num_cpu_devices", 3)
 scheduler.on_accelerator = lambda: True
+kernels, callback = set(), launch.callback
+launch.architecture_of = lambda device: "new" if device.id else "old"
+launch.callback = lambda code, kind, runs: kernels.add(kind) or callback(code, "cpu", runs)
 problem = op.problems.gaussian_regression([1.0, 0.5])
 methods, key = {"asgd": op.asgd(0.1)}, jax.random.key(0)
 op.study(problem, methods, runs=390, steps=1000, key=key, engine="fused").save(sys.argv[1])
+assert kernels == {"old", "new"}
 """
 
 

@@ -3,6 +3,7 @@
 import inspect
 import json
 import logging
+import re
 import sys
 import warnings
 from types import SimpleNamespace
@@ -65,6 +66,19 @@ def test_one_kernel_serves_a_sweep_and_compiles_for_a_gpu(kernels, nvrtc, monkey
     assert_fused_as_xla(methods)
     (source,) = kernels  # the one that was checked on 128 runs is the one that ran on 256
     nvrtc(source)
+
+
+def test_each_gpu_loads_a_binary_of_its_own_architecture(nvrtc, monkeypatch):
+    from cuda.bindings import driver
+
+    loaded = []
+    monkeypatch.setattr(driver, "cuLibraryLoadData", lambda x, *_: loaded.append(x) or (0, None))
+    monkeypatch.setattr(driver, "cuLibraryGetKernel", lambda *_: (0, None))
+    source = launch.Source("float* out", "out[run] = first;")
+    for capability in "8.0", "9.0", "8.0":
+        device = SimpleNamespace(platform="gpu", compute_capability=capability)
+        launch.callback(source, launch.architecture_of(device), 128)
+    assert [re.search(rb"-arch (sm_\d+)", binary)[1] for binary in loaded] == [b"sm_80", b"sm_90"]
 
 
 def test_the_result_says_which_engine_each_method_had(caplog, tmp_path):

@@ -40,7 +40,7 @@ def assert_as_xla(function, *arrays, tolerance=2e-5):
     """`function` returns a dict, whose keys name what fails."""
     arrays = [jnp.asarray(x) for x in arrays]
     (source, shapes), runs = kernel_of(function, *arrays), len(arrays[0])
-    callback = launch.callback(source, jax.local_devices()[0].platform, runs)
+    callback = launch.callback(source, launch.architecture_of(jax.local_devices()[0]), runs)
     found = buffer_callback(callback, shapes)(np.int32([0, 0, 0, runs]), *arrays)
     with jax.default_matmul_precision("highest"):
         expected = jax.jit(lambda *xs: lax.map(lambda x: function(*x), xs))(*arrays)
