@@ -17,6 +17,8 @@ _CPU_OPTIONS: dict[str, Any] = {
     # Drawing is a sixth faster with AVX-512, where there is any.
     "xla_cpu_prefer_vector_width": 512,
 }
+# XLA's own kernels for products fail to compile for the batch optimum (jax 0.10.2), so use cuBLAS.
+_GPU_OPTIONS: dict[str, Any] = {"xla_gpu_enable_triton_gemm": False}
 _SPARE_PROGRAMS = 32  # beside those of the last study; a method takes three, of a few MB each
 # Each tile has a thread already, so handing half a short loop to another only makes both wait.
 _ONE_THREAD = {"xla_disable_hlo_passes": "cse_barrier_expander,cpu-parallel-task-assigner"}
@@ -24,15 +26,14 @@ _ONE_THREAD = {"xla_disable_hlo_passes": "cse_barrier_expander,cpu-parallel-task
 
 @functools.cache
 def _options(one_thread: bool) -> dict[str, Any]:
-    if jax.default_backend() != "cpu":
-        return {}
-    wanted = _CPU_OPTIONS | _ONE_THREAD if one_thread else _CPU_OPTIONS
+    on_cpu = _CPU_OPTIONS | _ONE_THREAD if one_thread else _CPU_OPTIONS
+    wanted = {"cpu": on_cpu, "gpu": _GPU_OPTIONS}.get(jax.default_backend(), {})
     return {name: value for name, value in wanted.items() if _is_known(name, value)}
 
 
 @functools.cache
 def _is_known(name: str, value: object) -> bool:
-    """The options change only the speed, so a release of JAX that drops one must still work."""
+    """The options change no result, so a release of JAX that drops one must still work."""
     try:
         jax.jit(lambda x: x, compiler_options={name: value}).lower(0).compile()
     except jax.errors.JaxRuntimeError:
