@@ -30,10 +30,10 @@ from onepass_jax.problems.sources.kinds import (
 )
 from onepass_jax.problems.truth import Given, Truth
 from onepass_jax.problems.truth.irregular.differences import secant_square
-from onepass_jax.problems.truth.irregular.gradients import Gradients
 from onepass_jax.problems.truth.population import hessian_square
 from onepass_jax.problems.truth.values import checked_truth
 from onepass_jax.theory.derivatives import Loss, as_partial, mean_over
+from onepass_jax.theory.gradients import Gradients
 
 Fisher = Callable[[PyTree], ArrayLike] | ArrayLike | None
 FirstGuess = Callable[[PyTree], PyTree] | None

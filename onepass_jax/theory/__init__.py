@@ -4,9 +4,10 @@ H is the Hessian of the expected loss at its optimum w*, and G the covariance of
 gradient there. Results are NumPy arrays in float64.
 """
 
+from onepass_jax.theory.curvature import effective_examples, hessian
 from onepass_jax.theory.curves import Curve, batch_curve, sgd_curve
 from onepass_jax.theory.dependence import correlation_inflation, shuffle_inflation
-from onepass_jax.theory.derivatives import effective_examples, gradient_covariance, hessian
+from onepass_jax.theory.derivatives import gradient_covariance
 from onepass_jax.theory.limits import (
     SgdLimit,
     averaging_inflation,

@@ -15,7 +15,6 @@ from onepass_jax.core.errors import InputError
 from onepass_jax.core.memory import require_memory
 from onepass_jax.groups import encode_groups
 from onepass_jax.theory import work
-from onepass_jax.theory.limits import sandwich
 from onepass_jax.theory.precision import call_in_float64
 
 Loss = Callable[[Any, Any], Any]
@@ -23,23 +22,8 @@ Loss = Callable[[Any, Any], Any]
 _ROWS_AT_ONCE = 8192
 
 
-def hessian(loss: Loss, params: Any, examples: Any) -> np.ndarray:
-    r"""The mean over the examples of :math:`\nabla^2 \ell`: H, if `params` is the optimum.
-
-    It is computed in float64 even in JAX's float32 mode, though constants and loops inside the loss
-    keep the mode's precision. Automatic differentiation misses a corner of the loss, and whatever
-    `stop_gradient` hides. For such a loss, take the `hessian` of a `Problem`, which is checked
-    against differences.
-
-    Args:
-        loss: `loss(params, example)`, a scalar.
-        params: Any pytree. The matrix follows the order of `jax.flatten_util.ravel_pytree`.
-        examples: A pytree of arrays with an example in each row.
-
-    Examples:
-        >>> hessian(lambda w, x: (w * x) ** 2 / 2, 0.0, np.array([1.0, 3.0]))
-        array([[5.]])
-    """
+def automatic_hessian(loss: Loss, params: Any, examples: Any) -> np.ndarray:
+    """The mean of the examples' Hessians, as JAX finds them. `flaws` says whether that is H."""
     return _finite("Hessian", mean_hessian(loss, params, examples))
 
 
@@ -73,31 +57,6 @@ def gradient_covariance(
     for rows, gradients in each:
         np.add.at(sums, codes[rows], gradients - mean)
     return _finite("gradient", sums.T @ sums / len(codes))
-
-
-def effective_examples(loss: Loss, params: Any, examples: Any, *, groups: ArrayLike) -> np.ndarray:
-    """For each parameter, how many independent examples would estimate it as well as these do.
-
-    That is n times its variance if the examples were independent, over its cluster-robust
-    variance. It exceeds n where the errors within a group cancel. `params` must be the optimum,
-    and the arguments are those of `gradient_covariance`.
-
-    Examples:
-        >>> x = np.array([1.0, 1.0, 5.0, 5.0])  # two values, each seen twice
-        >>> effective_examples(lambda w, x: (w - x) ** 2 / 2, 3.0, x, groups=list("aabb"))
-        array([2.])
-    """
-    h = hessian(loss, params, examples)
-    independent, robust = (
-        np.diag(sandwich(h, gradient_covariance(loss, params, examples, groups=ids)))
-        for ids in (None, groups)
-    )
-    if not (robust > 0).all():
-        raise InputError(
-            f"Parameter {np.argmin(robust)} does not vary from group to group, so there is no "
-            "variance to compare. Check the ids, and leave out parameters that fit one group."
-        )
-    return count_rows(examples) * independent / robust
 
 
 def count_rows(examples: Any) -> int:

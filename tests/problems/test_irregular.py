@@ -138,6 +138,7 @@ def test_limits_take_a_jacobian_that_is_not_symmetric():
         theory.sandwich(-A, g)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [
@@ -175,6 +176,7 @@ def test_a_random_basis_keeps_the_spectrum():
     assert np.abs(np.triu(h, 1)).max() > 0.1
 
 
+@pytest.mark.slow
 def test_a_diagonal_spectrum_makes_no_matrix():
     h = 1 / np.arange(1.0, 10_001)
     tracemalloc.start()

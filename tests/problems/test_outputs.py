@@ -10,6 +10,7 @@ import onepass_jax as op
 H, OPTIMUM = [1.0, 0.5, 0.2], np.array([[1.0, -3.0], [0.5, 2.0], [0.0, 1.0]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("eigenvectors", [None, "random"])
 def test_a_linear_optimiser_has_the_sum_of_the_errors_of_each_output(eigenvectors):
     options = {"eigenvectors": eigenvectors, "noise_slope": [0.5, 0.0, 1.0]}

@@ -30,6 +30,7 @@ BUILT_IN = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("make", "limit"), BUILT_IN.values(), ids=BUILT_IN)
 def test_closed_forms_agree_with_the_sampler_and_the_reference(make, limit):
     problem, count = make(), 50_000
@@ -101,6 +102,7 @@ def test_a9a_reference_values(data_dir):
     )
 
 
+@pytest.mark.slow
 def test_estimates_of_a_non_convex_problem_lie_within_their_stated_uncertainty():
     problem = op.Problem(
         loss=lambda w, x: jnp.log1p((x - w) ** 2),

@@ -88,6 +88,18 @@ def test_autodiff_matrices_are_float64_on_a_pytree():
     np.testing.assert_allclose(g, np.cov(design.T * (mean - y), bias=True), rtol=1e-11)
 
 
+@pytest.mark.parametrize(
+    ("loss", "cause"),
+    [
+        (lambda w, x: jnp.abs(w - x) + w**2 / 2, "corner"),  # H is 1.8, and JAX says 1
+        (lambda w, x: w * jax.lax.stop_gradient(w - x), "stop_gradient"),  # 1, and 0
+    ],
+)
+def test_a_hessian_that_autodiff_gets_wrong_is_refused(loss, cause):
+    with pytest.raises(op.InputError, match=cause):
+        theory.hessian(loss, 0.0, np.random.default_rng(0).normal(size=5000))
+
+
 def test_a_loss_may_close_over_numpy_arrays_and_hold_loops():
     weights = np.array([1.0, 2.0])
 

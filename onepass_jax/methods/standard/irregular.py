@@ -16,7 +16,7 @@ from onepass_jax.methods.standard.regular import NAMES, Standard, require_noise,
 from onepass_jax.problems import Problem
 from onepass_jax.problems.models.quantile import QuantileCorner
 from onepass_jax.problems.parameters import flatten
-from onepass_jax.problems.truth.irregular.gradients import Gradients
+from onepass_jax.theory.gradients import Gradients
 from onepass_jax.transforms import gains, optimizers
 from onepass_jax.transforms.averaging import averaged
 

@@ -16,13 +16,12 @@ from onepass_jax.core.errors import InputError, OnePassWarning
 from onepass_jax.core.matrices import symmetric_matrix
 from onepass_jax.problems.parameters import flatten, unflatten
 from onepass_jax.problems.truth.irregular.differences import measure_hessian
-from onepass_jax.problems.truth.irregular.flaws import Flaws, find_flaws
-from onepass_jax.problems.truth.irregular.gradients import Gradients
 from onepass_jax.problems.truth.irregular.roots import find_root, refine_root
 from onepass_jax.problems.truth.optimum import Cost, approach, minimise
 from onepass_jax.problems.truth.values import Given, Truth
 from onepass_jax.theory.derivatives import (
     Loss,
+    automatic_hessian,
     count_rows,
     example_gradient,
     example_value,
@@ -30,10 +29,11 @@ from onepass_jax.theory.derivatives import (
     mean_over,
     require_room_for_matrices,
 )
+from onepass_jax.theory.flaws import MOST_PROBED, Flaws, find_flaws
+from onepass_jax.theory.gradients import Gradients
 from onepass_jax.theory.limits import is_symmetric, stable_matrix
 
 GROUPS = 32  # of the examples, for a jackknife
-MOST_PROBED = 2**15  # examples on which the derivatives are checked
 _DEAR_HESSIAN = 200  # parameters, from which one Hessian costs about as much as a run of L-BFGS
 
 
@@ -98,7 +98,7 @@ def truth_of_rows(loss: Loss, init: PyTree, rows: PyTree) -> Truth:
     elif flaws.hidden_slope:
         hessians, bias = measure_hessian(whole, lambda: [whole], count, optimum, False)
     else:
-        hessians, bias = theory.hessian(loss, params, rows)[None], 0.0
+        hessians, bias = automatic_hessian(loss, params, rows)[None], 0.0
     return jackknifed(_checked(optimum, hessians, bias, flaws), covariance[None], np.inf)
 
 
@@ -130,7 +130,7 @@ def estimate_optimum_and_hessian(population: Population, given: Given) -> Estima
         if flaws.spoil_hessian or flaws.no_loss:
             optimum = refine_root(probe, cost.gradient, count, rough)
         else:
-            h = _invertible(theory.hessian(loss, unflatten(rough, init), population.first))
+            h = _invertible(automatic_hessian(loss, unflatten(rough, init), population.first))
             # The first group's Hessian is close enough to steer by, and far cheaper than them all.
             optimum = minimise(cost._replace(hessian=lambda _: h), rough)
     if given.hessian is not None:
@@ -153,7 +153,7 @@ def estimate_optimum_and_hessian(population: Population, given: Given) -> Estima
         return _checked(
             optimum, *measure_hessian(probe, samples, count, optimum, flaws.corner), flaws
         )
-    hessians = [theory.hessian(loss, unflatten(optimum, init), group) for group in groups()]
+    hessians = [automatic_hessian(loss, unflatten(optimum, init), group) for group in groups()]
     return _checked(optimum, np.array(hessians), 0.0, flaws)
 
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from onepass_jax.core.errors import InputError
-from onepass_jax.problems.truth.irregular.gradients import Gradients, length_for
+from onepass_jax.theory.gradients import Gradients, length_for
 
 # Steps are measured by how far they move the mean gradient, in standard deviations of one gradient.
 _SMOOTH_STEP = 1e-3

@@ -6,7 +6,7 @@ import numpy as np
 
 from onepass_jax.core.errors import InputError
 from onepass_jax.problems.truth.irregular.differences import jacobian, steps_for
-from onepass_jax.problems.truth.irregular.gradients import Gradients
+from onepass_jax.theory.gradients import Gradients
 
 _ITERATIONS, _REFINEMENTS, _PATIENCE = 60, 30, 4
 # Of a secant, and of a mean gradient that counts as zero, in standard deviations of one gradient.

@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onepass_jax.problems.truth.irregular.gradients import Gradients, length_for
+from onepass_jax.theory.gradients import Gradients, length_for
 
+MOST_PROBED = 2**15  # examples on which the derivatives are checked
 _NEAR = 0.02  # how far a segment moves the gradients, in their standard deviations
 _NEGLIGIBLE = 2e-3  # as a share of H
 _SUSPECTS, _QUARTERINGS = 512, 9
