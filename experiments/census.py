@@ -1,13 +1,18 @@
 """Every optimiser of optax: its forecast against 4,096 runs, at two rates on three problems.
 
-`python -m experiments.census` takes about an hour, and prints the table of docs/forecasts.md. Name
-some optimisers or problems after it to run only those.
+`python -m experiments.census` takes over an hour, and prints what docs/forecasts.md sums up. Name
+some optimisers or problems after it to run only those. With `--out DIR`, each case is kept there
+once it is done, and the same command resumes.
 """
 
+import argparse
 import inspect
+import json
 import sys
+import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import jax
@@ -16,6 +21,9 @@ import optax
 from optax import contrib
 
 import onepass_jax as op
+from onepass_jax.methods.sweeps import Sweep
+
+Factory = Callable[[float], optax.GradientTransformation]
 
 RATES, RUNS, STEPS = (0.01, 0.001), 4096, (10, 30, 100, 300, 1000, 3000)
 ALLOWED, STDERRS = 0.15, 3
@@ -26,7 +34,7 @@ PROBLEMS = {  # each with its batch size
     "randhie": lambda: (op.problems.randhie(), 8),
 }
 # These need more than a rate.
-BY_HAND: dict[str, Callable[[float], optax.GradientTransformation]] = {
+BY_HAND: dict[str, Factory] = {
     "dpsgd": lambda rate: contrib.dpsgd(rate, l2_norm_clip=1.0, noise_multiplier=1.0, key=0),
     "noisy_sgd": lambda rate: optax.noisy_sgd(rate, key=0),
     "sam": lambda rate: contrib.sam(
@@ -36,16 +44,33 @@ BY_HAND: dict[str, Callable[[float], optax.GradientTransformation]] = {
 }
 
 
-class Outcome(NamedTuple):
-    given: int  # how many of the steps have a forecast
-    worst: float  # the largest relative gap of an MSE or an excess risk, beyond the runs' own error
-    refusal: str = ""
+class Case(NamedTuple):
+    """One optimiser at one rate. Each table has the MSE and the excess risk, at the `STEPS`."""
+
+    forecast: list[list[float]]  # NaN where none is given
+    mean: list[list[float]]
+    stderr: list[list[float]]
+    reason: str  # for any NaN
+    paths_until: int
+    seconds: float  # of the processor, for the forecast
+
+    @property
+    def given(self) -> np.ndarray:
+        return ~np.isnan(self.forecast[0])
+
+    @property
+    def worst(self) -> float:
+        """The largest relative gap of a number that is given, beyond the runs' own error."""
+        forecast, mean, stderr = map(np.array, self[:3])
+        with np.errstate(all="ignore"):
+            gaps = np.nan_to_num((np.abs(forecast - mean) - STDERRS * stderr) / mean, nan=np.inf)
+        return float(gaps[:, self.given].max(initial=0))
 
     def __str__(self) -> str:
-        return "-" if self.refusal else f"{self.worst:.0%}"
+        return f"{self.worst:.0%}" if self.given.any() else "-"
 
 
-def optimisers() -> dict[str, Callable[[float], optax.GradientTransformation]]:
+def optimisers() -> dict[str, Factory]:
     """Whatever takes a learning rate and is not just a link of a chain."""
     found = {}
     for name, factory in (vars(optax) | vars(contrib)).items():
@@ -56,47 +81,79 @@ def optimisers() -> dict[str, Callable[[float], optax.GradientTransformation]]:
     return dict(sorted((found | BY_HAND).items()))
 
 
-def measured(problem: op.Problem, tx: optax.GradientTransformation, batch_size: int) -> np.ndarray:
-    """The means of the two errors, and then their standard errors."""
+def swept(factory: Factory, rates: Sequence[float]) -> Sweep:
+    """The rates of a sweep share all that is compiled."""
+    return op.sweep(lambda rate: factory(rate), rate=list(rates))
+
+
+def measured(problem: op.Problem, factory: Factory, batch_size: int) -> np.ndarray:
+    """For each rate, the means of the two errors and then their standard errors."""
     options = {"runs": RUNS, "record": STEPS, "batch_size": batch_size, "forecast": False}
-    runs = op.study(problem, {"it": tx}, key=jax.random.key(0), progress=False, **options)["it"]
-    means = [runs.squared_error, runs.excess_risk]
-    return np.array([means, [runs.squared_error_stderr, runs.excess_risk_stderr]])
+    options |= {"key": jax.random.key(0), "control": False, "progress": False}
+    found = op.study(problem, {"it": swept(factory, RATES)}, **options).methods.values()
+    return np.array(
+        [
+            [[x.squared_error, x.excess_risk], [x.squared_error_stderr, x.excess_risk_stderr]]
+            for x in found
+        ]
+    )
 
 
-def compare(problem: op.Problem, tx: optax.GradientTransformation, batch_size: int) -> Outcome:
+def predicted(problem: op.Problem, method: Sweep, batch_size: int) -> Case:
+    """With no runs yet."""
+    unknown, began = np.full((2, len(STEPS)), np.nan).tolist(), time.process_time()
+    try:
+        (found,) = op.forecast(problem, method, steps=STEPS, batch_size=batch_size).values()
+        errors = [found.squared_error.tolist(), found.excess_risk.tolist()]
+        reason, paths_until = found.reason or "", int(found.paths_until)
+    except op.InputError as error:
+        errors, reason, paths_until = unknown, str(error), 0
+    return Case(errors, unknown, unknown, reason, paths_until, time.process_time() - began)
+
+
+def at_each_rate(problem: op.Problem, factory: Factory, batch_size: int) -> list[Case]:
     with warnings.catch_warnings(action="ignore"):
-        try:
-            found = op.forecast(problem, tx, steps=STEPS, batch_size=batch_size)
-        except op.InputError as error:
-            return Outcome(0, 0.0, str(error))
-        mean, stderr = measured(problem, tx, batch_size)
-    errors, given = np.array([found.squared_error, found.excess_risk]), ~np.isnan(found.excess_risk)
-    gaps = np.nan_to_num((np.abs(errors - mean) - STDERRS * stderr) / mean, nan=np.inf)
-    return Outcome(int(given.sum()), float(gaps[:, given].max(initial=0)))
+        cases = [predicted(problem, swept(factory, [rate]), batch_size) for rate in RATES]
+        if not any(case.given.any() for case in cases):
+            return cases
+        runs = measured(problem, factory, batch_size).tolist()
+    return [x._replace(mean=y[0], stderr=y[1]) for x, y in zip(cases, runs, strict=True)]
 
 
-def census(names: list[str]) -> Iterator[tuple[str, str, float, Outcome]]:
+def census(names: list[str], out: Path | None) -> Iterator[tuple[str, str, list[Case]]]:
     every = optimisers()
     for where in [name for name in names if name in PROBLEMS] or PROBLEMS:
         problem, batch_size = PROBLEMS[where]()
         for name in [name for name in names if name in every] or every:
-            for rate in RATES:
-                yield name, where, rate, compare(problem, every[name](rate), batch_size)
-            jax.clear_caches()
+            kept = out and out / f"{where}-{name}.json"
+            if kept and kept.exists():
+                cases = [Case(*each) for each in json.loads(kept.read_text())]
+            else:
+                cases = at_each_rate(problem, every[name], batch_size)
+                if kept:
+                    kept.write_text(json.dumps(cases))
+            yield name, where, cases
 
 
-def main(names: list[str]) -> bool:
-    rows: dict[str, list[Outcome]] = {}
-    for name, where, rate, outcome in census(names):
-        print(
-            name, where, rate, f"{outcome.given} steps", outcome, outcome.refusal, file=sys.stderr
-        )
-        rows.setdefault(name, []).append(outcome)
-    for name, outcomes in rows.items():
-        print(f"| `{name}` | {' | '.join(map(str, outcomes))} |")
-    given = sum(not outcomes[0].refusal for outcomes in rows.values())
-    worst = max(outcome.worst for outcomes in rows.values() for outcome in outcomes)
+def main(arguments: Sequence[str]) -> bool:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help="optimisers or problems")
+    parser.add_argument("--out", type=Path, help="a folder in which to keep each case")
+    options = parser.parse_args(arguments)
+    if unknown := set(options.names) - {*PROBLEMS, *optimisers()}:
+        parser.error(f"No optimiser or problem is called {', '.join(sorted(unknown))}.")
+    if options.out:
+        options.out.mkdir(parents=True, exist_ok=True)
+    rows: dict[str, list[Case]] = {}
+    for name, where, cases in census(options.names, options.out):
+        for rate, case in zip(RATES, cases, strict=True):
+            done = f"{case.given.sum()} steps in {case.seconds:.0f} s"
+            print(name, where, rate, done, case, case.reason, file=sys.stderr)
+        rows.setdefault(name, []).extend(cases)
+    for name, cases in rows.items():
+        print(f"| `{name}` | {' | '.join(map(str, cases))} |")
+    given = sum(cases[0].given.any() for cases in rows.values())
+    worst = max(case.worst for cases in rows.values() for case in cases)
     print(
         f"{given} of {len(rows)} have a forecast in the first column. The worst is {worst:.0%} off."
     )

@@ -22,20 +22,33 @@ _GPU_OPTIONS: dict[str, Any] = {"xla_gpu_enable_triton_gemm": False}
 _SPARE_PROGRAMS = 32  # beside those of the last study; a method takes three, of a few MB each
 # Each tile has a thread already, so handing half a short loop to another only makes both wait.
 _ONE_THREAD = {"xla_disable_hlo_passes": "cse_barrier_expander,cpu-parallel-task-assigner"}
+# Each halves the time to compile a small program. Only jax 0.10 has both kinds of emitter.
+_ONE_MODULE = {"xla_cpu_parallel_codegen_split_count": 1}
+_OLDER_EMITTERS = {"xla_cpu_use_fusion_emitters": False}
 
 
 @functools.cache
 def _options(one_thread: bool) -> dict[str, Any]:
     on_cpu = _CPU_OPTIONS | _ONE_THREAD if one_thread else _CPU_OPTIONS
-    wanted = {"cpu": on_cpu, "gpu": _GPU_OPTIONS}.get(jax.default_backend(), {})
-    return {name: value for name, value in wanted.items() if _is_known(name, value)}
+    return _known({"cpu": on_cpu, "gpu": _GPU_OPTIONS}.get(jax.default_backend(), {}))
 
 
 @functools.cache
-def _is_known(name: str, value: object) -> bool:
+def _brief_options() -> dict[str, Any]:
+    older = _OLDER_EMITTERS if jax.__version_info__[:2] == (0, 10) else {}
+    return _known(_CPU_OPTIONS | _ONE_THREAD | _ONE_MODULE | older)
+
+
+def _known(options: dict[str, Any]) -> dict[str, Any]:
     """The options change no result, so a release of JAX that drops one must still work."""
+    if not options or _compiles_with(options):
+        return options
+    return {name: value for name, value in options.items() if _compiles_with({name: value})}
+
+
+def _compiles_with(options: dict[str, Any]) -> bool:
     try:
-        jax.jit(lambda x: x, compiler_options={name: value}).lower(0).compile()
+        jax.jit(lambda x: x, compiler_options=options).lower(0).compile()
     except jax.errors.JaxRuntimeError:
         return False
     return True
@@ -170,3 +183,9 @@ def jitted(function: Callable[..., Any], *static_argnames: str, one_thread: bool
 def jitted_once(function: Callable[..., Any]) -> Callable[..., Any]:
     """As `jitted`, but dropped with its owner."""
     return jax.jit(function, compiler_options=_options(one_thread=False) or None)
+
+
+def jitted_briefly(function: Callable[..., Any], *, optimised: bool) -> Callable[..., Any]:
+    """As `jitted_once`, for a program of the host that runs for about as long as it compiles."""
+    level = {"xla_backend_optimization_level": int(optimised)}
+    return jax.jit(function, compiler_options=_brief_options() | level)

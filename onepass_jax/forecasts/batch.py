@@ -12,6 +12,7 @@ from onepass_jax.forecasts.result import Forecast
 from onepass_jax.forecasts.uncertainty import Check, combined, masked, relative_gap
 from onepass_jax.problems import Problem
 from onepass_jax.problems.models.base import refuse_flat_directions
+from onepass_jax.theory import work
 
 _DATA_SETS = 256  # of each size
 _EXAMPLES = 100  # for each parameter, in the smaller data sets; the others have twice as many
@@ -40,9 +41,11 @@ def batch_forecast(problem: Problem, steps: Sequence[int], batch_size: int) -> E
     if curve is not None:
         errors = Errors(curve.squared_bias, curve.variance, curve.excess_risk)
     else:
-        first, other, errors = (
-            _expansion(problem, t, size) for size in (0, _EXAMPLES, 2 * _EXAMPLES)
-        )
+        size = _EXAMPLES * problem.size
+        with work.shown("Forecast", unit=" steps"):
+            small, large = fits.optima(problem, _DATA_SETS, size, _FIRST_INDEX, times=2)
+        first, other = _expansion(problem, t), _expansion(problem, t, small, size)
+        errors = _expansion(problem, t, large, 2 * size)
         floor = Errors(*np.full(3, 1e-300))
         checks.append(Check(relative_gap(errors, other, floor), _SAMPLES_DIFFER))
         # A series whose second term is a share s of its first has a third of a few times s².
@@ -74,12 +77,13 @@ def batch_forecast(problem: Problem, steps: Sequence[int], batch_size: int) -> E
     return Extrapolation(found, later, limit / later + excess / later**2, 0.0)
 
 
-def _expansion(problem: Problem, t: np.ndarray, examples_each: int) -> Errors:
-    """With the second term from samples of so many examples for each parameter; none if 0."""
-    h, v, size = problem.hessian, problem.efficient_covariance, examples_each * problem.size
+def _expansion(
+    problem: Problem, t: np.ndarray, found: fits.Fits | None = None, size: int = 0
+) -> Errors:
+    """With a second term if the optima of some samples of `size` examples are given."""
+    h, v = problem.hessian, problem.efficient_covariance
     first, second, bias = np.array([np.trace(v), np.sum(h * v) / 2]), np.zeros(2), 0.0
-    if size:
-        found = fits.optima(problem, _DATA_SETS, size, _FIRST_INDEX + examples_each)
+    if found is not None:
         # The linear part of each error has the first term exactly, so its luck cancels.
         u, linear = (
             found.estimates - problem.model.optimum,

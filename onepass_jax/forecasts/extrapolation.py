@@ -27,6 +27,8 @@ from onepass_jax.theory import work
 
 # Of a step: a minute or so on the smallest problem.
 _MOST_EXACT_EVALUATIONS, _MOST_APPROXIMATE_EVALUATIONS = 200_000, 12_000
+# Up to a horizon that the paths reach anyway: the work, and the fewest and most cycles for it.
+_WORK_WORTH_TRYING, _CYCLES_WORTH_TRYING = 1e10, (400, 1500)
 MOST_WORK = 2e12  # multiplications: some minutes
 # Of the leaps. The first keeps the errors below 0.1%, and the second well below the closure's own.
 _EXACT_TOLERANCE, _APPROXIMATE_TOLERANCE = 7e-4, 4e-2
@@ -37,6 +39,10 @@ _PATHS_DIFFER = (
     "mean and a covariance to follow"
 )
 _PATHS_SPREAD = "a few rare runs carry the mean, and leave it uncertain by {}"
+_NO_MEAN = (
+    "its first steps throw rare runs so far that ever rarer ones carry the mean, as when a step "
+    "divides by one noisy gradient"
+)
 _RECORD_GROWS = (
     "this optimiser keeps the largest value so far, as AMSGrad does, and rare gradients go on "
     "raising that after the short runs that check it have ended"
@@ -72,17 +78,21 @@ def extrapolate(
 ) -> Extrapolation:
     """The forecast at these steps, with its uncertainty, its stability and its limit."""
     own, dynamics = _own_steps(dynamics, steps, most_work), dynamics.tried_out()
+    _require_affordable(dynamics, max(most_work, MOST_WORK))  # a jump takes a costlier recursion
     with work.shown("Forecast", unit=" steps"):
         check = _path_check(dynamics, own)
-        follow = functools.partial(_from_starts, dynamics, check, own, most_work)
         if check is None:
-            return follow(dynamics.starts)
+            return _from_starts(dynamics, None, own, most_work, dynamics.starts)
         if not dynamics.recursion.traced.starts_from_paths:
             try:
-                return follow(dynamics.starts)
+                return _from_starts(dynamics, check, own, most_work, dynamics.starts)
             except InputError:  # the first steps are often the only ones that no closure can take
-                if not check.is_bounded:
+                if check.has_no_mean or not check.is_bounded:
                     raise
+            longer = check.paths.longer()
+            if own.max() > check.length and check.paths.work < longer.work <= most_work:
+                check = PathCheck(dynamics, longer, own)
+        follow = functools.partial(_from_starts, dynamics, check, own, most_work)
         if not check.is_bounded:
             raise UnstableError(
                 f"The gain is unstable: some runs have blown up by step {check.length:,}. Lower "
@@ -112,6 +122,18 @@ class _Follower:
         evaluations = min(most, 2 * most_work / recursion.work)
         tolerance = _EXACT_TOLERANCE if recursion.exact else _APPROXIMATE_TOLERANCE
         self.trajectory = MomentTrajectory(dynamics, start, tolerance, evaluations)
+        cycles = np.clip(_WORK_WORTH_TRYING / max(recursion.work, 1), *_CYCLES_WORTH_TRYING)
+        self._worth_trying = cycles * self.trajectory.period
+
+    def to_horizon(self, steps: np.ndarray, kept: Sequence[int], begun: int) -> Errors:
+        """As `through`, but it soon gives up where the paths can serve instead."""
+        trajectory, withheld = self.trajectory, 0.0
+        if self._check is not None and steps[-1] <= self._check.length:
+            withheld = max(0.0, trajectory.evaluations_left - self._worth_trying)
+        trajectory.evaluations_left -= withheld
+        errors = self.through(steps, kept, begun)
+        trajectory.evaluations_left += withheld
+        return errors
 
     def through(self, steps: np.ndarray, kept: Sequence[int] = (), begun: int = 0) -> Errors:
         """It leaves the moments at the steps `kept` in `self.kept`. Paths serve up to `begun`."""
@@ -137,26 +159,31 @@ def _from_starts(
     late = check.late_steps(horizon) if check else ordered[:0]
     # The limit is read from late steps, of which some may lie before the horizon.
     later = far_future.later_steps(recorded.max(initial=horizon), dynamics.counters)
-    passed = later[:-3][later[:-3] <= horizon]
+    passed = later[later <= horizon]
     merged = np.unique([*ordered, *passed, *late, *recorded[recorded <= horizon]])
     followers = [_Follower(dynamics, start, check, most_work) for start in starts]
-    curves = [each.through(merged, late[:1].tolist(), begun) for each in followers]
+    curves = [followers[0].to_horizon(merged, late[:1].tolist(), begun)]
 
     largest = np.nanmax([*np.transpose(curves[0]), dynamics.first_errors], axis=0)
     floor = Errors(*NO_ERROR * largest + 1e-300)
-    errors, *others = (_at(curve, merged, ordered) for curve in curves)
-    checks = [Check(relative_gap(errors, other, floor), _CLOSURES_DIFFER) for other in others]
+    errors, checks = _at(curves[0], merged, ordered), []
     keeps_record = bool(dynamics.findings and dynamics.findings.keeps_record)
     if check is not None:
         known = functools.partial(_at, curves[0], merged)
         checks += _of_paths(check, followers[0], known, ordered, floor, keeps_record)
+    if all(each.gap[-1] <= MOST_UNCERTAINTY for each in checks):  # or it is refused already
+        for follower in followers[1:]:
+            curves.append(follower.to_horizon(merged, (), begun))
+            gap = relative_gap(errors, _at(curves[-1], merged, ordered), floor)
+            checks.append(Check(gap, _CLOSURES_DIFFER))
+    paths_until = begun
+    if check is not None and begun:
+        errors, checks, paths_until = _mended(check, ordered, errors, checks, begun)
     warm_start, batch_size = recursion.traced.warm_start, recursion.batch_size
     t, later_t = (ordered + warm_start) * batch_size, (later + warm_start) * batch_size
     uncertainty, reason = combined(t, checks)
     errors = masked(errors, uncertainty, reason)
 
-    if later[len(passed)] <= horizon:  # they have gone past where slopes are needed
-        followers = [_Follower(dynamics, start, check, most_work) for start in starts]
     far = [far_future.UNKNOWN]
     try:
         goes_on = recursion.exact or (len(starts) > 1 and not keeps_record)
@@ -190,7 +217,7 @@ def _from_starts(
         risk_rate=risk_law and risk_law.rate,
         risk_limit=risk_law and risk_law.limit,
         paths=check.paths.count if check else 0,
-        paths_until=begun and (begun + warm_start) * batch_size,
+        paths_until=paths_until and (paths_until + warm_start) * batch_size,
     )
     curve = _agreed_curve(far, float(floor.squared_error))
     is_after = later[: len(curve)] > horizon
@@ -215,7 +242,8 @@ def _of_paths(
     place = np.minimum(np.searchsorted(check.steps, asked), len(check.steps) - 1)
     # A recursion that starts from the paths is no surer than they are, even where it follows them.
     spread = 2 * check.record.stderr[place] if begun else np.zeros(len(asked))
-    checks = [Check(gaps[place], _PATHS_DIFFER), Check(spread, _PATHS_SPREAD)]
+    checks = [Check(np.full(len(asked), np.inf if check.has_no_mean else 0), _NO_MEAN)]
+    checks += [Check(gaps[place], _PATHS_DIFFER), Check(spread, _PATHS_SPREAD)]
     checks.append(Check(np.where(is_beyond & keeps_record, np.inf, 0), _RECORD_GROWS))
     if len(late) and max(each.gap[-1] for each in checks) <= MOST_UNCERTAINTY:
         gap = check.late_gap(follower.start, late, follower.kept[late[0]], known(late[1:]), floor)
@@ -224,6 +252,27 @@ def _of_paths(
         carried = gaps[-1] * errors.squared_bias / (errors.squared_error + floor.squared_error)
         checks.append(Check(np.where(is_beyond, gap + carried, 0), _PATHS_DIFFER))
     return checks
+
+
+def _mended(
+    check: PathCheck, asked: np.ndarray, errors: Errors, checks: list[Check], begun: int
+) -> tuple[Errors, list[Check], int]:
+    """The paths also serve up to the last step at which a recursion that they began is refuted.
+
+    Where the error falls steeply, a recursion that is a little early is far off, and then recovers.
+    """
+    of_recursion = [each.finding in (_PATHS_DIFFER, _CLOSURES_DIFFER) for each in checks]
+    gaps = np.array([each.gap for each in checks])[of_recursion].max(axis=0)
+    if gaps[-1] > MOST_UNCERTAINTY:
+        return errors, checks, begun
+    until = int(asked[(gaps > MOST_UNCERTAINTY) & (asked <= check.length)].max(initial=begun))
+    is_early = asked <= until
+    early = _at(check.record.errors, check.steps, asked[is_early])
+    checks = [
+        each._replace(gap=np.where(is_early & is_moot, 0, each.gap))
+        for each, is_moot in zip(checks, of_recursion, strict=True)
+    ]
+    return _joined(early, _at(errors, asked, asked[~is_early])), checks, until
 
 
 def _holds_to_the_end(
@@ -252,13 +301,17 @@ def _agreed_curve(far: Sequence[FarFuture], least: float) -> np.ndarray:
     )
 
 
-def _own_steps(dynamics: Dynamics, steps: Sequence[int], most_work: float) -> np.ndarray:
-    """The optimiser's, which begin after a warm start. It raises if they would take too long."""
+def _require_affordable(dynamics: Dynamics, most_work: float) -> None:
     if dynamics.typical_work > most_work:
         raise TooSlowError(
-            "This forecast would take too long. Many parameters need a diagonal H and a "
-            "coordinate-wise optimiser; otherwise use fewer of them, or op.study."
+            "This forecast would take too long, with so many numbers of state. Many parameters "
+            "need a diagonal H and a coordinate-wise optimiser. Use fewer, or op.study."
         )
+
+
+def _own_steps(dynamics: Dynamics, steps: Sequence[int], most_work: float) -> np.ndarray:
+    """The optimiser's, which begin after a warm start. It raises if they would take too long."""
+    _require_affordable(dynamics, most_work)
     warm_start = dynamics.recursion.traced.warm_start
     if min(steps) <= warm_start:
         raise InputError(

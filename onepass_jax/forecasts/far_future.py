@@ -47,15 +47,14 @@ def look_ahead(
     trajectory: MomentTrajectory, known: Errors, later: np.ndarray, dynamics: Dynamics
 ) -> FarFuture:
     """`known` are the errors at the first few of the `later` steps."""
-    recursion, found, slopes = dynamics.recursion, [known], []
+    recursion, found, rest = dynamics.recursion, [known], later[len(known.variance) :]
     effort = _EXACT_EFFORT if recursion.exact else _APPROXIMATE_EFFORT
     most = trajectory.period * effort.evaluations
     trajectory.evaluations_left = min(trajectory.evaluations_left, most)
     trajectory.leaper.tolerance = effort.tolerance
     try:
-        for part in (later[len(known.variance) : -2], later[-2:]):
+        for part in (rest[:-2], rest[-2:]):
             found.append(trajectory.through(part.tolist()).errors)
-            slopes.append((trajectory.leaper.time, trajectory.leaper.slope.of_random))
     except UnstableError:
         raise
     except InputError:  # too slow, or a schedule that was not written for so many steps
@@ -69,7 +68,8 @@ def look_ahead(
     t, least = later * float(recursion.batch_size), NO_ERROR * errors.excess_risk.max()
     risk = np.where(errors.excess_risk > least, errors.excess_risk, 0)[-7::2]
     risk_law = asymptote.settled_law(t[-7::2], 0 * risk, risk, effort.jitter)
-    if asymptote.is_still_forgetting(*slopes):
+    last_slope = trajectory.leaper.time, trajectory.leaper.slope.of_random
+    if asymptote.is_still_forgetting(trajectory.quarter_slope or last_slope, last_slope):
         # Flat directions that stand still would pass for a limit, but not for a power of t.
         return FarFuture(
             errors.squared_error, None, risk_law if risk_law and risk_law.rate else None

@@ -8,12 +8,12 @@ import jax
 import numpy as np
 
 from onepass_jax.forecasts.closures import points
-from onepass_jax.forecasts.closures.paths import Paths, Record
+from onepass_jax.forecasts.closures.paths import Ensemble, Paths, Record
 from onepass_jax.forecasts.dynamics import Dynamics
 from onepass_jax.forecasts.moments import Errors, StateMoments
 from onepass_jax.forecasts.recursions.interface import Start
 from onepass_jax.forecasts.trace.step import Clock
-from onepass_jax.forecasts.uncertainty import MOST_UNCERTAINTY
+from onepass_jax.forecasts.uncertainty import MOST_UNCERTAINTY, NO_ERROR
 from onepass_jax.theory.precision import float64_on_cpu
 
 _RECORDS_AN_OCTAVE = 5
@@ -22,6 +22,8 @@ _HELD_STATES = 2  # a step's limit depends on their chance errors only in the se
 # How many standard errors show a fault: at one step, of which there are many, and over an octave.
 _AT_A_STEP, _OVER_AN_OCTAVE = 4, 3
 _BOUNDED = 1e4  # times the first error: paths that stay below it have not blown up
+# The tail of the first steps is read at these ranks, among runs that cost a sixteenth of the paths.
+_FIRST_CYCLES, _TAIL_RANKS, _RUNS_FOR_A_TAIL = 4, np.array([16, 64, 256]), (2**11, 2**14)
 
 
 class PathCheck:
@@ -52,13 +54,38 @@ class PathCheck:
     @property
     def record(self) -> Record:
         """What the paths measured at the `steps`."""
-        return self._running.result()
+        return self._running.result()[0]
 
-    def _run(self, in_float64: bool) -> Record:
+    @property
+    def has_no_mean(self) -> bool:
+        """Whether the first steps throw rare runs so far that no number of paths finds the mean."""
+        return self._running.result()[1]
+
+    def _run(self, in_float64: bool) -> tuple[Record, bool]:
         start = self._dynamics.start
         with jax.enable_x64(in_float64):  # the caller's mode, which a new thread does not inherit
             before = self.paths.first(start.clock, start.origin + start.moments.mean)
-            return self.paths.run(before, self.steps, {*self.first_steps, self.length})
+            record = self.paths.run(before, self.steps, {*self.first_steps, self.length})
+            return record, self._has_heavy_tail(before)
+
+    def _has_heavy_tail(self, before: Ensemble) -> bool:
+        """Whether runs that are k times as rare have over k times the squared error.
+
+        Dividing by one noisy gradient does that. The mean is then carried by runs that are rarer
+        than any of the paths, and a step of bounded length takes for ever to bring those back.
+        """
+        if self._dynamics.recursion.traced.curvature:  # it takes back what its first steps did
+            return False
+        steps = _FIRST_CYCLES * self._dynamics.counters.period
+        runs = self.paths.count * self.length // (16 * steps)
+        if runs < _RUNS_FOR_A_TAIL[0] // _FIRST_CYCLES:  # a long cycle leaves too few to tell
+            return False
+        estimates = self.paths.many_estimates(before, steps, int(np.clip(runs, *_RUNS_FOR_A_TAIL)))
+        with np.errstate(all="ignore"):
+            squares = np.sum((estimates - np.median(estimates, axis=0)) ** 2, axis=1)
+            tail = np.sort(squares)[-_TAIL_RANKS]
+            is_heavy = np.all(np.diff(tail * _TAIL_RANKS) < 0)
+        return bool(is_heavy and tail[-1] > NO_ERROR * self._dynamics.scale)
 
     @property
     def is_bounded(self) -> bool:

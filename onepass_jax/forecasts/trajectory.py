@@ -51,6 +51,7 @@ class MomentTrajectory:
     Attributes:
         evaluations_left: It raises `TooSlowError` after evaluating this many more steps.
         scale: The larger of the first squared error and tr V.
+        quarter_slope: The time and the Jacobian, once it is a quarter of the way to the last step.
     """
 
     def __init__(
@@ -64,6 +65,8 @@ class MomentTrajectory:
         curvatures = hessian if self._recursion.blocked and len(hessian) >= _MANY else None
         self.leaper = Leaper(self._counted_cycle, self.is_smooth, *first, curvatures)
         self.scale = dynamics.scale
+        self.quarter_slope: tuple[int, np.ndarray] | None = None
+        self._quarter = (self._counters.last_step // self.period - 2) // 4
         self._previous_error = self.scale
         self._latest: tuple[bytes, Callable[[StateMoments], Effect]] | None = None
 
@@ -83,6 +86,8 @@ class MomentTrajectory:
                 read_out(self.leaper.now)
             for stride in self.leaper.strides(last // self.period):
                 self._check(self.leaper.now)
+                if self.quarter_slope is None and stride.end >= self._quarter:
+                    self.quarter_slope = stride.end, self.leaper.slope.of_random
                 while waiting and waiting[-1] // self.period <= stride.end:
                     read_out(stride.after(waiting[-1] // self.period - stride.start))
         return Curve(Errors(*np.reshape(found, (-1, 3)).T), moments)

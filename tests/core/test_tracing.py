@@ -30,6 +30,7 @@ def functions_that_read(held):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["plain", "jit", "scan", "checkpoint", "piecewise", "callback"])
 @pytest.mark.parametrize("in_place", [False, True])
 def test_a_pinned_function_follows_an_edit(kind, in_place):

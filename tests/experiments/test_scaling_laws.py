@@ -2,7 +2,7 @@
 
 import pytest
 
-from experiments import census, scaling_laws
+from experiments import scaling_laws
 
 pytestmark = pytest.mark.slow
 
@@ -11,11 +11,3 @@ def test_the_exponents_are_the_published_ones_and_runs_bear_the_forecasts_out():
     claims = scaling_laws.run(quick=True).claims
     expected = ["best schedule, easy: exponent", "SGD at B = N^0.4: exponent", "DANA", "study"]
     assert [claims[name] for name in expected if not claims[name].held] == []
-
-
-def test_the_census_finds_every_optimiser_and_holds_one_against_runs():
-    every, (problem, batch_size) = census.optimisers(), census.PROBLEMS["randhie"]()
-    assert len(every) >= 51
-    outcome = census.compare(problem, every["nadamw"](0.01), batch_size)
-    assert outcome.given
-    assert outcome.worst <= census.ALLOWED

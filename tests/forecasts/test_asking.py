@@ -12,6 +12,7 @@ import pytest
 
 import onepass_jax as op
 from onepass_jax.forecasts import dynamics
+from onepass_jax.forecasts.trace.analysis import OptimiserCode
 from onepass_jax.problems.models.base import KnownTruth
 from onepass_jax.problems.models.gaussian import GaussianGradient
 from onepass_jax.problems.problem import assemble
@@ -88,6 +89,20 @@ def test_tune_follows_an_edit_of_its_factory():
         best = op.tune(MEAN, factory, steps=200, gain=(0.1, 0.2))
         expected = stationary(0.1 * held.factor)
         assert best.forecast.squared_error[-1] == pytest.approx(expected, rel=0.02)
+
+
+@slow
+def test_the_shapes_of_a_batch_follow_an_edited_sampler():
+    held = types.SimpleNamespace(draws=3)
+    problem = op.Problem(
+        loss=lambda w, z: jnp.mean((w - z) ** 2),
+        sample=lambda key: jax.random.normal(key, (held.draws,)),
+        init=np.zeros(()),
+        optimum="unknown",
+    )
+    for held.draws in (3, 5):
+        code = OptimiserCode.of(problem.snapshot(), lambda: op.Method(optax.sgd(0.1)), {}, 2)
+        assert code.update.invars[-1].aval.shape == (2, held.draws)
 
 
 def test_an_equal_method_reuses_what_was_compiled_and_few_are_kept():

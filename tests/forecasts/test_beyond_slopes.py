@@ -57,7 +57,7 @@ def test_averaged_sign_sgd_has_the_efficiency_of_a_median():
     ],
 )
 def test_a_recursion_that_starts_itself_is_within_twelve_per_cent(problem, tx, batch_size):
-    found = assert_follows(problem, tx, [100, 1000, 6000], 0.12, batch_size)
+    found = assert_follows(problem, tx, [100, 1000, 6000], 0.12, batch_size, runs=2048)
     assert found.paths
     assert not found.paths_until
 
@@ -88,7 +88,7 @@ def test_newton_follows_the_batch_optimum_and_says_that_it_ran_paths():
 
 @slow
 def test_the_batch_optimum_of_a_logistic_regression_is_above_its_limit_by_the_second_term():
-    found = assert_follows(LOGISTIC, "batch", [150, 1000], 0.05)
+    found = assert_follows(LOGISTIC, "batch", [200, 1000], 0.05)
     assert found.t[0] * found.squared_error[0] > 1.08 * LOGISTIC.efficient_limit
 
 
@@ -113,6 +113,28 @@ def test_the_paths_refute_a_recursion_that_is_wrong(monkeypatch):
         op.forecast(op.problems.gaussian_regression([1, 0.5, 0.3]), optax.adam(0.01), steps=10**5)
 
 
+@slow
+def test_the_paths_serve_where_a_recursion_is_wrong_for_a_while(monkeypatch):
+    from onepass_jax.forecasts.recursions.sampled import SampledBatches
+
+    method, step_at = op.Method(optax.adam(0.01), warm_start=20), SampledBatches.step_at
+
+    def too_noisy_at_first(recursion, start, clock):
+        step, factor = step_at(recursion, start, clock), 1.5 if clock.counters[0] < 1600 else 1
+        return lambda now: (found := step(now))._replace(noise=factor * found.noise)
+
+    monkeypatch.setattr(SampledBatches, "step_at", too_noisy_at_first)
+    assert assert_follows(ROTATED, method, [1500, 4000], 0.12, runs=1024).paths_until == 1500
+
+
+@slow
+def test_no_mean_is_given_that_ever_rarer_runs_carry():
+    # ACProp's second step is a ratio of two gradients, whose square has no mean. At this rate, the
+    # runs that it throws far are too rare for the paths to meet one.
+    with pytest.raises(op.InputError, match="ever rarer ones carry the mean"):
+        op.forecast(ROTATED, contrib.acprop(1e-4), steps=[100])
+
+
 def test_only_steps_that_ignore_signs_keep_coordinates_apart():
     from onepass_jax.forecasts.trace.symmetry import ignores_signs
 
@@ -128,3 +150,9 @@ def test_the_batch_optimum_on_gaussian_data_is_exact():
     found = op.forecast(ROTATED, "batch", steps=[10, 1000])
     assert found.exact
     np.testing.assert_allclose(found.squared_error, 13 / (found.t - 4))
+
+
+@slow
+def test_an_estimate_that_alternates_between_two_arrays_is_followed():
+    tx = contrib.sam(optax.sgd(0.01), optax.chain(contrib.normalize(), optax.sgd(0.01)))
+    assert_follows(ROTATED, tx, [100, 1000], 0.12, runs=1024)

@@ -52,6 +52,7 @@ def test_each_number_that_is_given_is_near_the_exact_one(kind):
         assert np.nanmax(abs(ratio - 1)) < (0.02 if gain < edge else 0.1)
 
 
+@pytest.mark.slow
 def test_weight_decay_from_any_start_beside_flat_directions():
     x, y = table("dense")
     x[:, 5], x[:, 6] = 0, x[:, 7]

@@ -58,6 +58,7 @@ def forecast(tx, **options):
     return found.loss_change[0]
 
 
+@pytest.mark.slow
 def test_a_schedule_goes_on_from_the_momentum_of_a_constant_gain():
     velocity = np.linspace(-6, 6, 6)
     state = optax.TraceState({"b": velocity[:1], "w": velocity[1:]}), optax.EmptyState()
@@ -74,6 +75,7 @@ def test_adamw_with_a_mask_is_preconditioned_by_the_mean_squares():
     assert forecast(tx) == pytest.approx(expected, rel=0.02)
 
 
+@pytest.mark.slow
 def test_the_gradient_in_a_schedules_knots():
     def factory(knots):
         return optax.sgd(lambda t: jnp.interp(t, jnp.array([0.0, 20, 40]), knots), 0.5)

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from onepass_jax.core.arrays import PyTree, Traced
+from onepass_jax.core.compiling import jitted_briefly
 from onepass_jax.core.errors import InputError
 from onepass_jax.forecasts.closures import probing
 from onepass_jax.problems import Problem
@@ -23,6 +24,7 @@ from onepass_jax.theory.derivatives import count_rows
 from onepass_jax.theory.precision import float64_on_cpu
 
 _POOL_BATCHES = 2**16  # their means are within about 0.4% of the problem's
+_POOL_FOR_A_BATCH = 64  # that is picked; a larger pool would tell those few nothing more
 _POOL_NUMBERS = 2**22  # 32 MiB
 _MATRIX_FEATURES_UP_TO = 12  # parameters; beyond, there would be more features than batches
 _MOST_MISMATCH = 4  # the factor by which a sample's H or G may be off, in any direction
@@ -56,8 +58,10 @@ class BatchPicker:
         def upper_triangle(w: jax.Array, batch: PyTree) -> jax.Array:
             return jax.jacfwd(of_batch)(w, batch)[np.triu_indices(problem.size)]
 
-        self._gradients, self._hessian = jax.jit(jax.vmap(of_batch)), jax.jit(hessian)
-        self._hessians = jax.jit(jax.vmap(upper_triangle))
+        self._gradients, self._hessian, self._hessians = (
+            jitted_briefly(each, optimised=True)
+            for each in (jax.vmap(of_batch), hessian, jax.vmap(upper_triangle))
+        )
 
     def pick(self, count: int, which: int) -> Batches:
         """`count` batches, which is even. Each `which` gives an independent sample."""
@@ -97,7 +101,8 @@ class BatchPicker:
 
     def _pool(self, least: int, which: int, rng: np.random.Generator) -> PyTree:
         problem, rows, size = self._problem, self._problem.source.rows, self._batch_size
-        count = max(least, min(_POOL_BATCHES, _POOL_NUMBERS // (size * problem.example_size)))
+        affordable = _POOL_NUMBERS // (size * problem.example_size)
+        count = max(least, min(_POOL_BATCHES, _POOL_FOR_A_BATCH * least, affordable))
         if rows is None:
             with jax.enable_x64(self._in_float64):
                 examples = problem.examples(count * size, which)

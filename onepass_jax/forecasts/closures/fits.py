@@ -1,6 +1,8 @@
 """The optima of a few hundred small data sets, for a warm start and for the batch optimum."""
 
 import functools
+import itertools
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import jax
@@ -12,9 +14,11 @@ from onepass_jax.core.arrays import PyTree
 from onepass_jax.core.compiling import jitted_once
 from onepass_jax.core.errors import InputError
 from onepass_jax.forecasts.closures.batches import mean_gradient
+from onepass_jax.forecasts.closures.examples import drawn
 from onepass_jax.problems import Problem
 from onepass_jax.problems.parameters import flatten
 from onepass_jax.programs.program import gradient_program
+from onepass_jax.theory import work
 from onepass_jax.theory.precision import float64_on_cpu
 
 _ITERATIONS = 40
@@ -33,8 +37,8 @@ def first_fits(problem: Problem, count: int, size: int, index: int) -> Fits:
     """Where a warm start begins: the problem's first guess, or an optimum under a slight ridge."""
     if problem.first_guess is None:
         ridge = np.linalg.eigvalsh(problem.hessian)[0] / size  # worth less than one example
-        return optima(problem, count, size, index, ridge)
-    examples, guess = _data_sets(problem, count, size, index), problem.first_guess
+        return next(optima(problem, count, size, index, ridge))
+    examples, guess = drawn(problem, (count, size), index), problem.first_guess
     guesses = jax.jit(jax.vmap(lambda each: ravel_pytree(guess(each))[0]))(examples)
     program = gradient_program(problem.loss, problem.init, problem.source.example_shapes())
     with float64_on_cpu():
@@ -42,11 +46,15 @@ def first_fits(problem: Problem, count: int, size: int, index: int) -> Fits:
         return Fits(np.asarray(guesses, np.float64), np.asarray(jax.jit(of_each)(examples)))
 
 
-def optima(problem: Problem, count: int, size: int, index: int, ridge: float = 0.0) -> Fits:
-    """By Newton's method from w*. The `ridge` pulls each mean loss towards the problem's start."""
+def optima(
+    problem: Problem, count: int, size: int, index: int, ridge: float = 0.0, times: int = 1
+) -> Iterator[Fits]:
+    """Of data sets of `size` examples, then of others twice as large, and so on up to `times`.
+
+    The `ridge` pulls each mean loss towards the problem's start.
+    """
     if problem.model.has_corner:
         raise InputError("The loss has a corner, so Newton's method finds no optimum of a sample.")
-    examples, truth = _data_sets(problem, count, size, index), problem.model.truth
     program = gradient_program(problem.loss, problem.init, problem.source.example_shapes())
     at_once = max(1, _NUMBERS_AT_ONCE // (size * problem.size**2))
 
@@ -58,9 +66,31 @@ def optima(problem: Problem, count: int, size: int, index: int, ridge: float = 0
     at_once = min(2 ** int(np.log2(at_once)), count & -count)
     compiled = jitted_once(lambda *both: jax.lax.map(of_one, both, batch_size=at_once))
 
-    def newton_step(w: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def derivatives(parts: list[PyTree], w: np.ndarray) -> list[np.ndarray]:
+        work.count(1)
         with float64_on_cpu():
-            gradient, hessian = map(np.asarray, compiled(w, examples))
+            found = [compiled(w, part) for part in parts]
+        return [np.mean(each, axis=0) for each in zip(*found, strict=True)]
+
+    indices = itertools.count(index)
+    for multiple in range(1, times + 1):  # in parts of one shape, which is compiled once
+        parts = [drawn(problem, (count, size), next(indices)) for _ in range(multiple)]
+        of_parts = functools.partial(derivatives, parts)
+        yield _by_newton(problem, of_parts, count, multiple * size, ridge)
+
+
+def _by_newton(
+    problem: Problem,
+    derivatives: Callable[[np.ndarray], list[np.ndarray]],
+    count: int,
+    size: int,
+    ridge: float,
+) -> Fits:
+    """From w*. `derivatives` gives each data set's gradient and Hessian, at its own row."""
+    truth = problem.model.truth
+
+    def newton_step(w: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        gradient, hessian = derivatives(w)
         gradient = gradient + ridge * (w - flatten(problem.init))
         hessian = np.nan_to_num(hessian) + ridge * np.eye(problem.size)
         return gradient, -(np.linalg.pinv(hessian) @ np.nan_to_num(gradient)[..., None])[..., 0]
@@ -83,8 +113,3 @@ def optima(problem: Problem, count: int, size: int, index: int, ridge: float = 0
         )
         stride = np.where(is_better, 1, stride / 4)
     raise InputError(f"Some samples of {size:,} examples have no optimum near w*.")
-
-
-def _data_sets(problem: Problem, count: int, size: int, index: int) -> PyTree:
-    examples = problem.examples(count * size, index)
-    return jax.tree.map(lambda leaf: leaf.reshape(count, size, *leaf.shape[1:]), examples)

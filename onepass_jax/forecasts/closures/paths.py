@@ -4,6 +4,7 @@ Their length is set by their cost and never by the horizon. They share no code w
 engine, and their examples are not a study's.
 """
 
+import copy
 import functools
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -13,9 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from onepass_jax.core.arrays import PyTree
-from onepass_jax.core.compiling import jitted_once
+from onepass_jax.core.compiling import jitted_briefly, jitted_once
 from onepass_jax.forecasts.closures import fits
 from onepass_jax.forecasts.closures.batches import mean_gradient
+from onepass_jax.forecasts.closures.examples import drawn
 from onepass_jax.forecasts.moments import Errors
 from onepass_jax.forecasts.trace.step import Clock, StepInputs, TracedStep
 from onepass_jax.problems import Problem
@@ -31,6 +33,7 @@ _VARIANCE = 1e-3  # that is aimed at, of the mean of the paths' errors, relative
 _SHORT, _FEWEST_PATHS, _SHORTEST = 1024, 32, 256
 _WORK, _WORK_WITH_CURVATURE = 2e9, 1e10  # operations, of which a core does about 10⁹ a second
 _WORK_OF_A_DRAW = 10
+_TIMES_AS_LONG = 4  # at a second attempt, if their cost has cut them short
 _STEPS_FOR_CURVATURE = 100  # for each parameter; an estimate's bias is then about 1%
 _NUMBERS_AT_ONCE = 2**21  # of examples
 _FIRST_INDEX = 2**20  # of the problem's samples, beyond those from which its truth is estimated
@@ -99,14 +102,26 @@ class Paths:
         length = np.clip(affordable / enough, _SHORT, _LONGEST)
         if step.curvature:
             length = max(_LONGEST, _STEPS_FOR_CURVATURE * problem.size // batch_size)
-        self.count = int(np.clip(affordable / length // 32 * 32, _FEWEST_PATHS, _MOST_PATHS))
+        # Most steps with curvature are nearly efficient, and their luck is taken out.
+        most = -(-enough // 32) * 32 if step.curvature else _MOST_PATHS
+        self.count = int(np.clip(affordable / length // 32 * 32, _FEWEST_PATHS, most))
         if not step.curvature:
             length = np.clip(affordable / self.count, _SHORTEST, length)
         self.length, self.work = int(length), each * self.count * length
         numbers = self.count * batch_size * problem.example_size
         self._block = int(np.clip(_NUMBERS_AT_ONCE // numbers, 1, _SHORTEST))
         self._compiled = jitted_once(self._take_steps)
-        self._compiled_start = jax.jit(jax.vmap(self._start_of_one, in_axes=(None, 0, 0)))
+        start_of_each = jax.vmap(self._start_of_one, in_axes=(None, 0, 0))
+        self._compiled_start = jitted_briefly(start_of_each, optimised=False)
+
+    def longer(self) -> "Paths":
+        """The same paths at a greater cost, or themselves if they have their full length."""
+        if self.length >= _LONGEST:
+            return self
+        found = copy.copy(self)
+        found.length = min(_TIMES_AS_LONG * self.length, _LONGEST)
+        found.work = self.work * found.length / self.length
+        return found
 
     def first(self, clock: Clock, x: np.ndarray) -> Ensemble:
         """Before the first step. `x` is where a run begins that has no warm start."""
@@ -148,10 +163,22 @@ class Paths:
                 ensembles[stop] = now
         return Record(steps, np.stack(squares, axis=1), np.maximum(biases, 0), ensembles)
 
+    def many_estimates(self, before: Ensemble, steps: int, least: int) -> np.ndarray:
+        """Of at least so many runs of a few steps, which the paths take again on other examples."""
+        found, now, examples = [], before[:4], functools.lru_cache(1)(self._examples)
+        for step in range(-(-least // self.count) * steps):
+            block, first = divmod(step, self._block)
+            batches = examples(block)
+            with float64_on_cpu():
+                *now, estimates = self._compiled(tuple(now), batches, first, first + 1)
+            if (step + 1) % steps == 0:
+                found.append(np.asarray(estimates))
+                now = before[:4]
+        return np.concatenate(found)
+
     def _examples(self, block: int) -> PyTree:
         shape = self._block, self.count, self._batch_size
-        rows = self._problem.examples(int(np.prod(shape)), _FIRST_INDEX + block)
-        return jax.device_put(jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), rows))
+        return jax.device_put(drawn(self._problem, shape, _FIRST_INDEX + block))
 
     def _squares(self, u: np.ndarray) -> np.ndarray:
         pulls = u * self._h if self._h.ndim == 1 else u @ self._h

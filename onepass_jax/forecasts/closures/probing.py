@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from onepass_jax.core.arrays import PyTree
+from onepass_jax.core.compiling import jitted_briefly
 from onepass_jax.forecasts.trace.counters import Counters
 from onepass_jax.forecasts.trace.step import Clock, Findings, StepInputs, TracedStep
 
@@ -39,7 +40,8 @@ class Probe:
             given = StepInputs(batch, step.first_held(clock, x[step.point]))
             return jnp.concatenate(step.move(clock, step.split(x), gradient, given))
 
-        self._move = jax.jit(jax.vmap(move, in_axes=(Clock(0, None, None), 0, 0, 0)))
+        of_streams = jax.vmap(move, in_axes=(Clock(0, None, None), 0, 0, 0))
+        self._move = jitted_briefly(of_streams, optimised=True)
 
     def __call__(self, counters: Counters, first: Clock, origin: np.ndarray) -> Findings:
         rng, size = np.random.default_rng(0), len(self._gradient_size)

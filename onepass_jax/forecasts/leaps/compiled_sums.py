@@ -1,4 +1,4 @@
-"""The sum over a leap, compiled. For many small blocks that is several times as fast as NumPy."""
+"""The sum over a leap, compiled. On small matrices that is several times as fast as NumPy."""
 
 import functools
 from collections.abc import Callable
@@ -8,17 +8,21 @@ import jax.numpy as jnp
 import numpy as np
 
 from onepass_jax.core.arrays import Traced
-from onepass_jax.core.compiling import jitted_once
+from onepass_jax.core.compiling import jitted_briefly
 from onepass_jax.forecasts import moments
 from onepass_jax.forecasts.leaps import summation
 from onepass_jax.forecasts.leaps.summation import EARLIER_POINTS, PRODUCTS
 
-_FEWEST_NUMBERS = 800  # in the blocks; with fewer, a whole forecast saves less than compiling takes
+# A forecast whose leaps are all shorter, on fewer numbers, saves less than compiling takes.
+_LONG_LEAP, _MANY_NUMBERS = 256, 800
+_LARGEST_DENSE = 32  # rows; beyond, NumPy is as fast, as it squares a matrix once for all its sums
 _TERMS = EARLIER_POINTS + 1
 
 
-def is_worth_it(jacobian: np.ndarray) -> bool:
-    return moments.is_blocked(jacobian) and jacobian.size >= _FEWEST_NUMBERS
+def is_worth_it(jacobian: np.ndarray, length: int) -> bool:
+    if not moments.is_blocked(jacobian):
+        return length >= _LONG_LEAP and len(jacobian) <= _LARGEST_DENSE
+    return length >= _LONG_LEAP or jacobian.size >= _MANY_NUMBERS
 
 
 def summed(
@@ -26,12 +30,14 @@ def summed(
 ) -> list[np.ndarray]:
     """The changes of the mean and of the covariance, as `on_host` sums them, in float64 mode."""
     padded = [np.concatenate([x, np.zeros((_TERMS - len(x), *x.shape[1:]))]) for x in polynomials]
-    return list(map(np.asarray, _compiled(jacobian.shape)(jacobian, padded, steps, spacing)))
+    sums = _compiled(jacobian.shape)(jacobian, padded, steps, spacing)
+    # Nothing comes of nothing, even where the powers of an unstable Jacobian overflow.
+    return [np.asarray(total) if x.any() else x[0] for total, x in zip(sums, padded, strict=True)]
 
 
 @functools.lru_cache(maxsize=16)  # by shape, so that old programs are dropped
 def _compiled(shape: tuple[int, ...]) -> Callable[..., list[jax.Array]]:
-    return jitted_once(lambda *arguments: _summed(*arguments))
+    return jitted_briefly(lambda *arguments: _summed(*arguments), optimised=True)
 
 
 def _summed(jacobian: Traced, polynomials: Traced, steps: Traced, spacing: Traced) -> Traced:

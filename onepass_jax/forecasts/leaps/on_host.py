@@ -101,8 +101,8 @@ class Leaper:
         """None if it was too long."""
         if self._points[-1].time < self.time:
             self._points = [*self._points[1:], self._evaluated(self.now, self.time)]
-        leap = _Leap(self.time, self.now, self.slope, length)
-        guess = latest = predicted = leap.through(self._points)(length)
+        leap = _Leap(self.time, self.now, self.slope, length, self._points)
+        guess = latest = predicted = leap.through()(length)
         weights, tried, gaps = summation.inverse_sizes(self.now, predicted, self._floor), [], []
         # Only the leap's length is relaxed. An entry that is left unsolved would swing ever wider.
         error, loose = math.inf, weights
@@ -110,7 +110,7 @@ class Leaper:
             loose = summation.relaxed(weights, self.now, self._curvatures)
         for _ in range(_CORRECTIONS):
             end = self._evaluated(guess, self.time + length)
-            path = leap.through([*self._points, end])
+            path = leap.through(end)
             solved = path(length)
             error = _size(self._gap(solved, predicted, loose, length)) / self.tolerance
             gap = self._gap(solved, guess, weights, length)
@@ -122,13 +122,13 @@ class Leaper:
                 moved = _size(self._gap(guess, latest, weights, length))
                 crawl = moved / (_size(gap - gaps[-2]) or math.inf)
                 self._crawl = min(max(crawl, 1, 0.9 * self._crawl), 1000)
-            latest, guess = guess, _extrapolated(tried, gaps)
             if self._crawl * _size(gap) <= _SETTLED * self.tolerance:
                 stride = Stride(self.time, end.time, path)
                 self.time, self.now, self._points = end.time, solved, [*self._points[1:], end]
                 # The gap grows about as the length cubed; 0.85 keeps the next leap from failing.
                 self._length = (length + 0.5) * min(2, 0.85 * max(error, 1e-6) ** -0.3)
                 return stride
+            latest, guess = guess, _extrapolated(tried, gaps)
         self._length = max(1, length * (np.clip(0.8 * error**-0.3, 0.2, 0.5) if error > 1 else 0.4))
         return None
 
@@ -147,24 +147,32 @@ class Leaper:
 class _Leap:
     """The recursion e' = Je + f(s) for the change e since a leap's start, s steps into it."""
 
-    def __init__(self, time: int, start: StateMoments, slope: Slope, length: int) -> None:
+    def __init__(
+        self, time: int, start: StateMoments, slope: Slope, length: int, earlier: Sequence[Point]
+    ) -> None:
         self._time, self._start, self._length = time, start, length
-        self._is_compiled = compiled_sums.is_worth_it(slope.of_random)
+        self._is_compiled = compiled_sums.is_worth_it(slope.of_random, length)
         of_random = _squares(slope.of_random, 1 if self._is_compiled else length)
         of_reals = _squares(slope.of_reals, length)
         self._parts = list(zip(PRODUCTS, (of_random, of_random, of_reals), strict=True))
+        self._earlier = [(point.time, self._forcing(point)) for point in earlier]
 
-    def through(self, points: Sequence[Point]) -> Callable[[int], StateMoments]:
-        """The moments after some steps, with f the polynomial through these points."""
-        times = np.array([(point.time - self._time) / self._length for point in points])
-        to_polynomial = np.linalg.inv(np.vander(times, increasing=True))
-        polynomials = []
-        for part, (apply, powers) in enumerate(self._parts):
-            away = np.stack([point.moments[part] for point in points]) - self._start[part]
-            changes = np.stack([point.effect.change[part] for point in points])
-            polynomials.append(
-                summation.combined(to_polynomial, changes + away - apply(powers[0], away))
-            )
+    def _forcing(self, point: Point) -> list[np.ndarray]:
+        """f at this point, for each part of the moments."""
+        away = point.moments.plus(self._start, -1)
+        parts = zip(self._parts, point.effect.change, away, strict=True)
+        return [change + e - apply(powers[0], e) for (apply, powers), change, e in parts]
+
+    def through(self, end: Point | None = None) -> Callable[[int], StateMoments]:
+        """The moments after some steps. f is the polynomial through the earlier points and this."""
+        known = self._earlier if end is None else [*self._earlier, (end.time, self._forcing(end))]
+        times, forcings = zip(*known, strict=True)
+        shares = (np.array(times) - self._time) / self._length
+        to_polynomial = np.linalg.inv(np.vander(shares, increasing=True))
+        polynomials = [
+            summation.combined(to_polynomial, np.array(part))
+            for part in zip(*forcings, strict=True)
+        ]
 
         def after(steps: int) -> StateMoments:
             sums, spacing = [], 1 / self._length

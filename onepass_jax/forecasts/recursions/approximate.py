@@ -1,13 +1,18 @@
 """What the approximate recursions share: each is followed under two closures."""
 
 import functools
+from collections.abc import Callable
 
 import numpy as np
 
+from onepass_jax.core.arrays import PyTree
+from onepass_jax.core.compiling import jitted_briefly, jitted_once
 from onepass_jax.forecasts.closures import points, probing
 from onepass_jax.forecasts.recursions.interface import Recursion, Start
 from onepass_jax.forecasts.trace.counters import Counters
 from onepass_jax.forecasts.trace.step import Findings
+
+_BRIEF = 2e7  # multiplications in a step; a few hundred such take about as long as compiling one
 
 
 class ApproximateRecursion(Recursion):
@@ -32,6 +37,9 @@ class ApproximateRecursion(Recursion):
     def example_batches(self) -> probing.ExampleBatches | None:
         """Batches of the problem's own to try the step on, beside made-up gradients."""
         return None
+
+    def jitted(self, step: Callable[..., PyTree]) -> Callable[..., PyTree]:
+        return jitted_briefly(step, optimised=True) if self.work <= _BRIEF else jitted_once(step)
 
     @staticmethod
     def closure_of(start: Start) -> points.Closure:

@@ -12,7 +12,7 @@ from onepass_jax.forecasts.closures import points
 from onepass_jax.forecasts.moments import Linearisation, StateMoments
 from onepass_jax.forecasts.recursions.affine import AffineRecursion
 from onepass_jax.forecasts.recursions.interface import Start, Step
-from onepass_jax.forecasts.trace.isotropy import on_vector
+from onepass_jax.forecasts.trace.isotropy import is_isotropic, on_vector
 from onepass_jax.forecasts.trace.step import Clock, Findings, TracedStep
 from onepass_jax.problems import Problem
 
@@ -26,12 +26,11 @@ class DataModes(AffineRecursion):
     def applies(cls, problem: Problem, step: TracedStep) -> bool:
         if not problem.model.has_row_modes or problem.source.sequence is not None:
             return False
-        return on_vector(step, 1) is not None
+        return is_isotropic(step)
 
     def __init__(self, problem: Problem, step: TracedStep, batch_size: int) -> None:
         self._modes = modes = problem.model.row_modes
         on_modes = on_vector(step, len(modes.eigenvalues))
-        assert on_modes is not None
         super().__init__(problem, on_modes, batch_size, modes.eigenvalues)
         self._first = modes.init - modes.optimum
         self._first_size = self._risks(self._first**2) + 1e-300

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from onepass_jax.core.arrays import PyTree
-from onepass_jax.core.compiling import jitted_once
 from onepass_jax.core.errors import InputError
 from onepass_jax.forecasts.closures import coordinatewise, differences, points, probing
 from onepass_jax.forecasts.closures.batches import Batches, BatchPicker, each_example, mean_gradient
@@ -24,7 +23,7 @@ from onepass_jax.theory.derivatives import count_rows
 from onepass_jax.theory.precision import float64_on_cpu
 
 _BATCHES = 2048  # with their weights calibrated, means over so many are within a few per cent
-_BATCHES_WITH_CURVATURE = 512  # such a step is nearly linear, and a batch's H and G are made exact
+_BATCHES_WITH_CURVATURE = 256  # such a step is nearly linear, and a batch's H and G are made exact
 _TIMES_FOR_A_JUMP = 4  # as many batches, since only those near the jump tell its slope
 _RESOLUTION = 1e-4  # times tr V: several times the error of the optimum of a pool of batches
 _MOST_NUMBERS = 2**27  # in the derivatives of a step on all the batches: 1 GiB
@@ -78,7 +77,7 @@ class SampledBatches(ApproximateRecursion):
         if is_fast and curvature is not None:
             example, self._l2 = problem.source.example_shapes(), curvature.l2
             self._factor = Program.of(curvature.factor, np.zeros(problem.size), example).only([0])
-        self._compiled = jitted_once(self._by_coordinate if is_fast else self._in_full)
+        self._compiled = self.jitted(self._by_coordinate if is_fast else self._in_full)
         self._samples: dict[int, _Nodes] = {}
 
     def step_at(self, start: Start, clock: Clock) -> Step:

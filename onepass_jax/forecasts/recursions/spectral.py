@@ -10,7 +10,7 @@ from onepass_jax.forecasts import moments
 from onepass_jax.forecasts.moments import Linearisation, StateMoments
 from onepass_jax.forecasts.recursions.affine import AffineRecursion
 from onepass_jax.forecasts.recursions.interface import Start, Step
-from onepass_jax.forecasts.trace.isotropy import on_vector
+from onepass_jax.forecasts.trace.isotropy import is_isotropic, on_vector
 from onepass_jax.forecasts.trace.step import Clock, TracedStep
 from onepass_jax.problems import Problem
 
@@ -28,14 +28,13 @@ class SpectralModes(AffineRecursion):
             return False
         if problem.size <= _FEW and problem.model.diagonals is not None:
             return False
-        return problem.model.spectrum(problem.init) is not None and on_vector(step, 1) is not None
+        return problem.model.spectrum(problem.init) is not None and is_isotropic(step)
 
     def __init__(self, problem: Problem, step: TracedStep, batch_size: int) -> None:
         spectrum = problem.model.spectrum(problem.init)
         assert spectrum is not None
         self._modes = spectrum.merged()
         on_modes = on_vector(step, len(self._modes.eigenvalues))
-        assert on_modes is not None
         super().__init__(problem, on_modes, batch_size, self._modes.eigenvalues)
 
     def init_and_optimum(self) -> np.ndarray:

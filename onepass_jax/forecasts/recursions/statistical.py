@@ -15,7 +15,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from onepass_jax.core.arrays import PyTree
-from onepass_jax.core.compiling import jitted_once
 from onepass_jax.core.errors import InputError
 from onepass_jax.forecasts import moments
 from onepass_jax.forecasts.closures import coordinatewise, differences, points
@@ -96,7 +95,7 @@ class StatisticalLinearisation(ApproximateRecursion):
         example, self._noise = problem.source.example_shapes(), exact.noise
         self._gradient = gradient_program(problem.loss, problem.init, example)
         self._nodes = [self._draw(which) for which in range(len(points.SHAPES))]
-        self._compiled = jitted_once(self._linearised)
+        self._compiled = self.jitted(self._linearised)
 
     def step_at(self, start: Start, clock: Clock) -> Step:
         closure, point, h = self.closure_of(start), self.traced.point, self.hessian

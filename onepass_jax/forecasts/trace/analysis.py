@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple, NoReturn
 
@@ -17,6 +18,7 @@ from onepass_jax.forecasts.trace.step import Settings, TracedStep
 from onepass_jax.methods.method import Method
 from onepass_jax.problems import Problem
 from onepass_jax.problems.parameters import shapes_of
+from onepass_jax.problems.sources.kinds import Source
 from onepass_jax.programs.facts import RANDOM_NUMBERS
 from onepass_jax.programs.program import Program
 from onepass_jax.transforms import read_out
@@ -28,6 +30,8 @@ from onepass_jax.transforms.states import find_states
 
 # Optax's line searches refuse a keyword that is not their own unless `value_fn` names it.
 _SIGNATURE = inspect.signature(lambda w, obj_fn, grad_fn, example, batch_size, curvature, l2: None)
+
+_known_shapes: weakref.WeakKeyDictionary[Source, dict[bool, PyTree]] = weakref.WeakKeyDictionary()
 
 
 class OptimiserCode(NamedTuple):
@@ -71,10 +75,7 @@ class OptimiserCode(NamedTuple):
 def analyse(code: OptimiserCode, problem: Problem, warm_start: int = 0) -> TracedStep:
     """Sort the state into x, the clock and what is held, and refuse what moments cannot follow."""
     carry = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), code.first.shapes)
-    leaves, per_batch = (
-        jax.tree.leaves(carry),
-        len(jax.tree.leaves(problem.source.example_shapes())),
-    )
+    leaves, per_batch = jax.tree.leaves(carry), len(jax.tree.leaves(_example_shapes(problem)))
     point = _places(carry, read_out.gradient_point(carry[0]))
     # The inputs are the leaves, the gradient's, the batch's, and the settings.
     state, gradient = set(range(len(leaves))), range(len(leaves), len(leaves) + len(point))
@@ -138,6 +139,8 @@ def analyse(code: OptimiserCode, problem: Problem, warm_start: int = 0) -> Trace
             layout = Layout.by_coordinate(groups, leaves)
     first = layout.place_of(point[0])
     estimated_from = set().union(*read_by) & drawn
+    # An estimate that is one array or another in turn, as SAM's is, can stand in for neither.
+    is_kept = estimate_mixes or any(each.primitive.name == "select_n" for each in code.read.eqns)
     return TracedStep(
         *code,
         layout,
@@ -146,7 +149,7 @@ def analyse(code: OptimiserCode, problem: Problem, warm_start: int = 0) -> Trace
         point=slice(first, first + problem.size),
         affine=all(each.degree < 2 for each in of_step) and not reads_batch,
         reads_batch=reads_batch,
-        replaced=None if estimate_mixes else _beside_the_point(layout, point, estimated_from),
+        replaced=None if is_kept else _beside_the_point(layout, point, estimated_from),
         keys=tuple(sorted(keys)),
         curvature=tuple(sorted(curvature)),
         warm_start=warm_start,
@@ -210,8 +213,17 @@ def _update(
 
 
 def _batch_shapes(problem: Problem, batch_size: int) -> PyTree:
-    example = problem.source.example_shapes()
+    example = _example_shapes(problem)
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct((batch_size, *x.shape), x.dtype), example)
+
+
+def _example_shapes(problem: Problem) -> PyTree:
+    """Traced once for each snapshot, whose source is another one once its sampler is edited."""
+    source = problem.snapshot().source
+    by_precision, is_float64 = _known_shapes.setdefault(source, {}), jax.enable_x64.value
+    if is_float64 not in by_precision:
+        by_precision[is_float64] = source.example_shapes()
+    return by_precision[is_float64]
 
 
 def _refuse(cause: str) -> NoReturn:

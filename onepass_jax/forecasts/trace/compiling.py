@@ -6,11 +6,11 @@ import jax
 import numpy as np
 
 from onepass_jax.core.arrays import PyTree
+from onepass_jax.core.compiling import jitted_briefly
 
 # A forecast calls each function a few hundred times, so on short vectors, optimising it would take
 # longer than all the calls together.
 _FEW_NUMBERS = 1000
-_UNOPTIMISED = {"xla_backend_optimization_level": 0}
 
 
 class Compiled:
@@ -23,8 +23,7 @@ class Compiled:
 
     def __init__(self, function: Callable[..., PyTree], numbers: int = 1) -> None:
         self._traced = jax.jit(function)
-        options = _UNOPTIMISED if numbers <= _FEW_NUMBERS else None
-        self._on_host = jax.jit(function, compiler_options=options)
+        self._on_host = jitted_briefly(function, optimised=numbers > _FEW_NUMBERS)
 
     def __call__(self, *arguments: PyTree) -> PyTree:
         if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(arguments)):

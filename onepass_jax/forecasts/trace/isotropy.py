@@ -33,18 +33,20 @@ class _Value(NamedTuple):
     repeats_to: tuple[int, ...] | None = None  # it is this scalar, repeated to that shape
 
 
-def on_vector(step: TracedStep, length: int) -> TracedStep | None:
-    """The step on so many parameters, if it is linear and isotropic. Other leaves become empty."""
+def is_isotropic(step: TracedStep) -> bool:
+    """Whether the step is linear, and treats all parameters alike."""
     pieces = step.layout.pieces
     if not (step.affine and step.coordinatewise) or any(piece.leaf is None for piece in pieces):
-        return None
-    leaves = len(step.read.outvars)
+        return False
     try:
-        if not _is_alike_and_homogeneous(_resized(step, [1] * leaves)):
-            return None
-        return _resized(step, [length] + [0] * (leaves - 1))
+        return _is_alike_and_homogeneous(_resized(step, [1] * len(step.read.outvars)))
     except _NotIsotropicError:
-        return None
+        return False
+
+
+def on_vector(step: TracedStep, length: int) -> TracedStep:
+    """An isotropic step, on so many parameters. Other leaves become empty."""
+    return _resized(step, [length] + [0] * (len(step.read.outvars) - 1))
 
 
 def _columns(step: TracedStep) -> list[list[int]]:

@@ -39,7 +39,7 @@ class Survey:
         self._schedules = outputs.coefficients(self._varying, drawn)
         self.has_schedules = bool(self._schedules.outvars)
         of_cycle = jax.vmap(self._at, in_axes=(Clock(0, None, None),))
-        self._compiled = Compiled(jax.vmap(of_cycle, in_axes=(Clock(0, 0, None),)))
+        self._compiled = Compiled(jax.vmap(of_cycle, in_axes=(Clock(0, 0, None),)), INTERVALS)
 
     def __call__(self, clocks: Clock) -> Readings:
         """The counters have the times and the steps of a cycle first, and the reals the times."""
