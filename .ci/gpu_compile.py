@@ -224,8 +224,9 @@ def heavy_sampler() -> None:
 def report(name: str) -> bool:
     """Print what is known of the programs so far, and say whether all is well."""
     loops = sum(each.loops for each in programs)
-    most = max((each.usage.temp_size_in_bytes for each in programs), default=0)
-    print(f"{name}: {len(programs)} programs, {loops} loops, {most / 2**20:.0f} MiB of temporaries")
+    print(f"{name}: {len(programs)} programs, {loops} loops. The most MiB of temporaries, by name:")
+    most = dict(sorted((each.name, each.usage.temp_size_in_bytes) for each in programs))
+    print("  " + ", ".join(f"{each} {size / 2**20:.0f}" for each, size in most.items()))
     failures = [f"{each.name} has {flaw}" for each in programs for flaw in each.flaws]
     for failure in failures if loops else ["no loop reached the compiler"]:
         print(f"  FAILED: {failure}")

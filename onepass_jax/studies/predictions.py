@@ -4,6 +4,8 @@ import dataclasses
 import functools
 import math
 import re
+import weakref
+from collections.abc import Callable, Hashable
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -14,6 +16,7 @@ from onepass_jax.forecasts import Forecast, batch
 from onepass_jax.forecasts.dynamics import MethodTracer
 from onepass_jax.forecasts.extrapolation import MOST_WORK, Extrapolation, extrapolate
 from onepass_jax.forecasts.network.forecast import forecast_network
+from onepass_jax.forecasts.recursions.interface import Recursion
 from onepass_jax.problems import Problem
 from onepass_jax.studies.plan import Plan
 from onepass_jax.studies.results.records import MethodResult
@@ -30,6 +33,12 @@ _SAME_RATE = 0.03
 # Ratios this near to 1, at the horizon and at a quarter of it, leave room for the runs' noise.
 _LIKELY_TO_PASS, _LIKELY_TO_PASS_EARLY = 0.04, 0.10
 
+_KEPT_FORECASTS = 256  # of one owner, as in a sweep; each takes a few kB
+
+_forecasts: weakref.WeakKeyDictionary[object, dict[Hashable, Extrapolation]] = (
+    weakref.WeakKeyDictionary()
+)
+
 
 class Prediction(NamedTuple):
     extrapolation: Extrapolation | None = None
@@ -44,9 +53,11 @@ def predict(plan: Plan, tracer: MethodTracer, runs: int, wanted: bool | None) ->
     of_runs = 2.5 * runs * plan.record_steps[-1] * batch_size * (20 + 8 * tracer.problem.size)
     least = _ALWAYS_CHEAP if plan.rate is None else _WORTH_IT_FOR_A_CLAIM
     allowed = max(least, _TIMES_THE_RUNS * of_runs)
+    owner: Problem | Recursion
+    key: Hashable
     try:
         if plan.method is None:
-            work = batch.typical_work(tracer.problem)
+            work, owner, key = batch.typical_work(tracer.problem), tracer.problem, (batch_size,)
             make = functools.partial(
                 batch.batch_forecast, tracer.problem, plan.record_steps, batch_size
             )
@@ -54,11 +65,24 @@ def predict(plan: Plan, tracer: MethodTracer, runs: int, wanted: bool | None) ->
             dynamics = tracer.dynamics(plan.method, batch_size, plan.build, plan.settings)
             work, most = dynamics.typical_work, MOST_WORK if wanted else allowed
             make = functools.partial(extrapolate, dynamics, plan.record_steps, most)
+            owner, key = dynamics.recursion, (most, *plan.settings.items())
         if work > allowed and not wanted:
             return Prediction(why_not="It would take longer than the runs. Pass forecast=True.")
-        return Prediction(make())
+        return Prediction(_cached(owner, (plan.record_steps, key), make))
     except Exception as error:  # the runs are done, and must not be lost to an extra
         return Prediction(why_not=_why_not(error))
+
+
+def _cached(owner: object, key: Hashable, make: Callable[[], Extrapolation]) -> Extrapolation:
+    """A study that is run again, as with another key, need not forecast again.
+
+    The owner is a recursion or a problem's snapshot, so an edit of the user's code replaces it.
+    """
+    known = _forecasts.setdefault(owner, {})
+    known[key] = found = known.pop(key, None) or make()
+    if len(known) > _KEPT_FORECASTS:
+        known.pop(next(iter(known)), None)
+    return found
 
 
 def with_network_forecast(result: MethodResult, plan: Plan, problem: Problem) -> MethodResult:

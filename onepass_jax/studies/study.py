@@ -1,7 +1,6 @@
 """`study`: run methods many times on the same draws, and judge them against theory."""
 
 import contextlib
-import math
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -40,11 +39,12 @@ from onepass_jax.studies.results.judging import ROUNDING_REMEDY, judged, judged_
 from onepass_jax.studies.results.provenance import provenance
 from onepass_jax.studies.results.records import MethodResult, as_asked, method_result
 from onepass_jax.studies.results.result import StudyResult
-from onepass_jax.studies.running import Job, identity, pinned
+from onepass_jax.studies.running import Job, identity, pinned, whole_blocks
 from onepass_jax.transforms.arguments import check_range
 
 # An estimated w* gets this many examples for each of a run's, so its error adds 0.2% on average.
 _OPTIMUM_SAMPLES_PER_EXAMPLE = 500
+_FEWEST_RUNS = 256  # by default; the checks of tails and of divergence gain nothing from a control
 _RUNS_OF_A_NETWORK = 16  # they give the change of its loss to a few per cent
 
 
@@ -68,11 +68,21 @@ def study(
     keep_paths: int = 0,
     covariances: bool | None = None,
     state: optax.OptState | None = None,
+    control: bool = True,
 ) -> StudyResult:
     r"""Measure :math:`t\,E|w_t - w^*|^2` for each method, and hold it against its limit.
 
     All methods see the same examples. Those of run i depend only on the problem, the key, the
     batch size and i. The arithmetic is float32 unless JAX's float64 mode is on.
+
+    Each call traces its methods and metrics anew, so it follows an edit of a global, a helper or an
+    array that they read. A study that computes the same as before compiles nothing, and keeps its
+    forecasts. The programs of the last study and 32 more are kept, so memory levels off.
+
+    If the optimum is unknown, only a run that is not finite counts as diverged. The standard error
+    of the default `"loss"` is over the runs, and leaves out the error of its one sample of
+    examples. Fewer than 128 runs cost as much as 128, except on such a problem with 1,000
+    parameters or more.
 
     Args:
         problem: What to estimate. If its optimum is unknown, only the metrics are recorded.
@@ -80,7 +90,9 @@ def study(
             or a list of standard methods. These are `"sgd"`, `"asgd"`, `"newton"`,
             `"natural_gradient"` and `"batch"`, and the default is all that the problem allows.
         key: A JAX random key.
-        runs: The default is enough for a verdict, and at least 128; for a network, 16.
+        runs: The default is 256, and then as many more as each method's last squared error needs
+            for a standard error of 1.6%, but no more than its claim needs without the control.
+            If the optimum is unknown it is 128, and for a network 16.
         steps: The updates in a run, so that t ends at `steps * batch_size` examples. By default,
             each method runs until theory expects its limit to hold.
         batch_size: The examples in a step, whose gradients are averaged. A `Method` may have its
@@ -102,11 +114,17 @@ def study(
             loss on up to 4,096 fixed examples, drawn apart from the runs'. A problem of
             `local_quadratic` always has `"loss_change"`: the loss on all rows, less the first.
         record: The steps after which to record, besides the last. The default is eight a decade.
-            If no horizon is given, the runs end at the last of them.
-        keep_paths: Of how many runs to keep the estimate at every record.
-        covariances: Whether to record the error's d × d covariance. Without it, and with a
-            diagonal H, nothing d × d is made. The default is to, if that fits in memory.
+            If no horizon is given, the runs end at the last of them. There may be up to 10⁶.
+        keep_paths: Of how many runs to keep the estimate at every record, as `result[name].paths`.
+        covariances: Whether to record the error's d × d covariance. The default is to, if that
+            fits in memory. Without it, `covariance` is None and limits are kept as their
+            diagonals, so that with a diagonal H nothing d × d is made.
         state: The optimiser's state that every run goes on from, as for `forecast`.
+        control: Whether to sharpen the squared error and the excess risk by control variates.
+            They need independent examples, at least 64 runs, a w* that is not estimated from a
+            sample, and an H that is diagonal, or is formed and has at most 1,000 rows. They are
+            dropped if the runs' gradients show that w* is wrong, or if a checkpoint was begun
+            without them.
 
     Examples:
         >>> import onepass_jax as op
@@ -126,6 +144,8 @@ def study(
     level = check_level(level)
     check_choice("engine", engine, ("xla", "fused"))
     check_range("checkpoint_seconds", checkpoint_seconds, at_least=0)
+    if control not in (True, False):
+        raise InputError(f"control must be True or False, but is {control!r}.")
     study_key(key)  # checks it
     check_batch_fits(problem, batch_size)
     measures = gauges(problem, metrics)
@@ -138,6 +158,7 @@ def study(
     distinct = {identity(plan): plan for plan in plans}
     records = sum(len(plan.record_steps) for plan in distinct.values())
     in_full = in_full and _has_covariances(problem, covariances, records)
+    fewest_runs = runs or whole_blocks(max(_FEWEST_RUNS, keep_paths))
     runs = runs or (_RUNS_OF_A_NETWORK if is_network(problem) else _enough_runs(reference, plans))
     recording = Recording(measures, in_full, min(keep_paths, runs))
     require_memory(
@@ -150,11 +171,15 @@ def study(
     longest = max(plan.record_steps[-1] * plan.batch_size for plan in plans)
     samples = min(_OPTIMUM_SAMPLES_PER_EXAMPLE, max(runs, 100)) * longest
     truth = None if reference is None else reference.truth(samples)
-    job = Job(problem, truth, recording, key, runs, level, engine == "fused", progress)
+    job = Job(
+        problem, truth, recording, key, runs, level, engine == "fused", bool(control), progress
+    )
     folder = None if checkpoint is None else Path(checkpoint)
     with contextlib.nullcontext() if folder is None else exclusive_use(folder):
         # Two names for one method, such as Newton and a linear model's natural gradient, run once.
-        outcomes = job.run(list(distinct.values()), batch_size, folder, checkpoint_seconds)
+        outcomes = job.run(
+            list(distinct.values()), batch_size, folder, checkpoint_seconds, min(fewest_runs, runs)
+        )
 
     claims_last = {identity(plan): plan for plan in sorted(plans, key=lambda p: p.rate is not None)}
     tracer = MethodTracer(problem)
@@ -164,8 +189,8 @@ def study(
     }
     results = {}
     for plan in plans:
-        tally, engine_used = outcomes[identity(plan)]
-        result = method_result(plan, tally, problem, measures, engine_used)
+        tally, engine_used, controls = outcomes[identity(plan)]
+        result = method_result(plan, tally, problem, measures, engine_used, controls)
         if reference is None or truth is None:
             result = judged_without_optimum(result)
             if forecast is not False and is_network(problem):
@@ -180,7 +205,7 @@ def study(
     forget_unused()
     return StudyResult(
         problem=problem.name,
-        runs=runs,
+        runs=len(tally.runs.ids),
         batch_size=batch_size,
         level=level,
         optimum=None if truth is None else unflatten(truth.optimum, problem.init),
@@ -205,6 +230,7 @@ def _has_covariances(problem: Problem, wanted: bool | None, records: int) -> boo
 
 
 def _enough_runs(reference: Reference | None, plans: Sequence[Plan]) -> int:
+    """Without control variates."""
     if reference is None:
         return RUNS_PER_BLOCK
     efficient = reference.efficient_covariance
@@ -212,7 +238,7 @@ def _enough_runs(reference: Reference | None, plans: Sequence[Plan]) -> int:
     needed = max((runs_needed(gaussian_spread(s)) for s in limits if trace(s) > 0), default=1)
     if any(plan.limit is None and plan.rate is not None for plan in plans):
         needed = runs_needed(gaussian_spread(np.eye(1)))  # one slow direction may carry the error
-    return RUNS_PER_BLOCK * math.ceil(needed / RUNS_PER_BLOCK)  # the rest of a block is free
+    return whole_blocks(max(needed, _FEWEST_RUNS))
 
 
 def _doubts(plan: Plan, result: MethodResult) -> Iterator[str]:

@@ -47,6 +47,8 @@ class Evidence(NamedTuple):
     transient: bool = False  # T is too early for theory, or the start is not yet forgotten
     drift: float = 0.0  # the most that the mean ratio differs from `mean`, from T/16 on
     prospect: Prospect | None = None
+    shrinkage: float = 1.0  # the standard error of `mean`, over that of a plain mean
+    exact_slack: float = 0.0  # how far `exact_mean` may itself be off
 
 
 def judge(evidence: Evidence) -> Verdict:
@@ -59,7 +61,8 @@ def judge(evidence: Evidence) -> Verdict:
     if prospect is not None and prospect.refutation:
         return Verdict("fail", prospect.refutation)
 
-    stderr = math.hypot(sd / math.sqrt(runs), mean * evidence.limit_stderr)
+    noise = evidence.shrinkage * sd / math.sqrt(runs)
+    stderr = math.hypot(noise, mean * evidence.limit_stderr)
     margin = Z_99 * stderr + evidence.optimum_slack
     gap, early_gap = abs(mean - 1), abs(early_mean - 1)
     heavy_tails = not sd <= _HEAVY_TAILS * tau * mean
@@ -71,14 +74,14 @@ def judge(evidence: Evidence) -> Verdict:
     if prospect is None or prospect.steps_needed is None:
         # Without a forecast, only an error that has stopped changing is surely no transient.
         drift = max(evidence.drift, abs(mean - early_mean))
-        is_flat = drift <= min(_FLAT * gap + Z_99 * math.sqrt(2) * sd / math.sqrt(runs), gap / 3)
+        is_flat = drift <= min(_FLAT * gap + Z_99 * math.sqrt(2) * noise, gap / 3)
         if is_off and is_flat and not evidence.transient and not heavy_tails:
             return Verdict("fail", f"the ratio is {mean:.3g} and is not closing in on 1")
     elif is_off or only_crosses or early_gap - margin > _EARLY_TOLERANCE:
         return Verdict("not-yet", _what_is_needed(prospect))
 
-    if runs < runs_needed(tau) and not is_off:
-        return Verdict("not-yet", f"too few runs: use at least {runs_needed(tau):,}")
+    if runs < (needed := runs_needed(evidence.shrinkage * tau)) and not is_off:
+        return Verdict("not-yet", f"too few runs: use at least {needed:,}")
     if heavy_tails:
         return Verdict("not-yet", "heavy tails: a few runs carry the mean; use more steps")
     if Z_99 * evidence.limit_stderr + evidence.optimum_slack > TOLERANCE / 2:
@@ -103,14 +106,19 @@ class Comparison(NamedTuple):
 
 
 def compare(
-    mean: np.ndarray, stderr: np.ndarray, runs: int, curve: np.ndarray, slack: np.ndarray
+    mean: np.ndarray,
+    stderr: np.ndarray,
+    spread: np.ndarray,
+    runs: int,
+    curve: np.ndarray,
+    slack: np.ndarray,
 ) -> Comparison:
-    """`slack` is the curve's own absolute error."""
+    """`spread` is the runs' sd over their mean, and `slack` the curve's own absolute error."""
     with np.errstate(all="ignore"):
         # A mean that is low by chance has a low standard error too.
         error = stderr * np.clip(np.nan_to_num(curve / mean), 1, 1.5)
         is_apart = ~(np.abs(mean - curve) <= _CURVE_STDERRS * error + slack)
-        is_heavy = stderr * math.sqrt(runs) > _HEAVY_TAILS * _WIDEST_GAUSSIAN * mean
+        is_heavy = spread > _HEAVY_TAILS * _WIDEST_GAUSSIAN
     unclear = (is_apart & is_heavy & (mean < curve)) | (runs < _FEWEST_RUNS)
     return Comparison(is_apart & ~unclear, unclear)
 
@@ -142,5 +150,5 @@ def _leaves_exact_curve(evidence: Evidence) -> bool:
     exact, mean, sd = evidence.exact_mean, evidence.mean, evidence.sd
     if exact is None or not math.isfinite(exact) or not sd <= _HEAVY_TAILS * evidence.tau * mean:
         return False
-    stderr = max(sd, evidence.tau * exact) / math.sqrt(evidence.runs)
-    return abs(mean - exact) > _CURVE_STDERRS * stderr
+    stderr = evidence.shrinkage * max(sd, evidence.tau * exact) / math.sqrt(evidence.runs)
+    return abs(mean - exact) > _CURVE_STDERRS * stderr + evidence.exact_slack

@@ -100,6 +100,7 @@ def test_the_model_must_have_a_place_of_its_own(onepass, train, tmp_path):
     assert train.read_bytes() == ROWS
 
 
+@pytest.mark.slow
 def test_a_compressed_pipe_and_no_jax():
     script = "import atexit, sys; atexit.register(lambda: print('jax' in sys.modules)); "
     script += "from onepass_jax.cli.app import main; main(['fit', '-', '--method=asgd', '--json'])"

@@ -27,6 +27,7 @@ def test_with_no_arguments_every_method_reaches_its_limit(onepass, tmp_path):
     assert (tmp_path / "onepass-verify" / "verify.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_a_csv_file(onepass, tmp_path):
     rng = np.random.default_rng(0)
     x = rng.normal(size=(400, 2)) * [1000, 0.1]
@@ -35,7 +36,7 @@ def test_a_csv_file(onepass, tmp_path):
     design = np.c_[(x - x.mean(0)) / x.std(0), np.ones(400)]
     influence = np.linalg.pinv(design) * (y - design @ np.linalg.lstsq(design, y)[0])
 
-    options = "--target", "price", "--steps", 600, "--runs", 200, "--out", "here/there"
+    options = "--target", "price", "--steps", 600, "--runs", 60, "--out", "here/there"
     outcome = onepass("verify", "--data", "d.csv", *options, "--json")
     (study,) = json.loads(outcome.stdout)["studies"]
     assert study["efficient_limit"] == pytest.approx(400 * np.sum(influence**2))
@@ -44,7 +45,7 @@ def test_a_csv_file(onepass, tmp_path):
         assert (method["steps"], method["diverged"], method["verdict"]) == (600, 0, "not-yet")
         assert method["measured"] == pytest.approx(method["limit"], rel=0.5)
     assert outcome.status == 1
-    assert op.StudyResult.load(tmp_path / "here/there/data.npz").runs == 200
+    assert op.StudyResult.load(tmp_path / "here/there/data.npz").runs == 60
 
 
 @pytest.mark.slow

@@ -45,6 +45,7 @@ def folder(finished, tmp_path):
     return shutil.copytree(finished, tmp_path / "copy")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("more", "redone"),
     [({}, set()), ({"runs": 300}, {2}), ({"steps": 800}, set()), ({"steps": 500}, {0, 1})],
@@ -64,6 +65,7 @@ def test_extending_equals_running_afresh_and_does_only_what_is_new(
     assert drawn == redone
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("other", "message"),
     [
@@ -90,6 +92,7 @@ def test_other_settings_are_refused_and_nothing_is_overwritten(folder, other, me
     assert {path: path.read_bytes() for path in folder.glob("*runs-*")} == before
 
 
+@pytest.mark.slow
 def test_a_damaged_file_is_named(folder):
     path = folder / "runs-128-255.npz"
     path.write_bytes(path.read_bytes()[:-100])
@@ -108,6 +111,7 @@ def test_format_version_1_still_resumes(tmp_path):
         np.testing.assert_allclose(resumed.estimates[name], expected, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_plain_mean_hessian_of_version_1_is_converted(tmp_path):
     problem = op.Problem(
         loss=lambda w, z: (z[:2] @ w - z[2]) ** 2 / 2,

@@ -69,6 +69,7 @@ def test_of_thirty_true_claims_none_fails_and_of_sixty_false_ones_none_passes(pr
         assert (low + high).count("fail") >= 14, result
 
 
+@slow
 def test_a_transient_is_not_yet_and_a_wrong_limit_is_named(tmp_path):
     problem, tx = op.problems.gaussian_regression([1.0, 0.1]), op.asgd(power_law(0.3, power=0.6))
     methods = {"true": op.Method(tx, limit="efficient"), "false": op.Method(tx, limit=8.0)}

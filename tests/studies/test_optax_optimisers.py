@@ -150,6 +150,7 @@ def one_step(tx, *batch):
     return one_run.observe(op.Method(tx), 0.95, *carry)
 
 
+@slow
 def test_schedule_free_is_measured_at_its_evaluation_point():
     path, state = by_hand(FREE)
     assert_measured(FREE, contrib.schedule_free_eval_params(state, path[-1]))
@@ -167,6 +168,7 @@ def test_sam_is_not_measured_at_an_adversarial_point():
     assert_measured(optax.chain(optax.identity(), tx), by_hand(tx)[0][-2])
 
 
+@slow
 def test_multi_steps_hands_newton_its_curvature():
     tx = optax.MultiSteps(op.newton(), 4)
     assert_measured(tx, by_hand(tx, keywords=lambda x, y: {"curvature": x})[0][-1])

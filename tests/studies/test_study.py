@@ -32,6 +32,7 @@ def test_gain_one_over_t_gives_the_sample_mean():
         np.testing.assert_allclose(estimates, examples(problem, 130)[:9].mean(axis=1), atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch_size", [1, 7, 150])
 def test_newton_and_the_batch_optimum_are_least_squares_on_the_same_draws(batch_size, x64):
     methods = {"newton": op.newton(damping=1e-9), "batch": "batch"}
@@ -45,6 +46,7 @@ def test_newton_and_the_batch_optimum_are_least_squares_on_the_same_draws(batch_
         assert result[name].t[-1] == 33 * batch_size
 
 
+@pytest.mark.slow
 def test_batch_optimum_of_a_penalised_log_loss_matches_scikit_learn():
     rng = np.random.default_rng(0)
     x = rng.normal(size=(300, 2))
@@ -58,6 +60,7 @@ def test_batch_optimum_of_a_penalised_log_loss_matches_scikit_learn():
         np.testing.assert_allclose(result.estimates["batch"][run], expected, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_the_study_tells_newton_of_the_penalty():
     rng = np.random.default_rng(0)
     problem = op.problems.from_data((rng.normal(size=(300, 3)), rng.normal(size=300)), l2=2.0)
@@ -88,13 +91,9 @@ def test_a_run_depends_on_the_key_and_its_number_alone():
 
 
 def test_the_records_are_the_statistics_of_the_estimates():
-    whole = op.study(SMALL, {"a": ASGD}, runs=300, steps=250, key=KEY, forecast=False)["a"]
-    u = (
-        np.float64(
-            op.study(SMALL, {"a": ASGD}, runs=300, steps=62, key=KEY, forecast=False).estimates["a"]
-        )
-        - 1
-    )
+    options = {"runs": 300, "key": KEY, "forecast": False, "control": False}
+    whole = op.study(SMALL, {"a": ASGD}, steps=250, **options)["a"]
+    u = np.float64(op.study(SMALL, {"a": ASGD}, steps=62, **options).estimates["a"]) - 1
     (at,) = np.flatnonzero(whole.t == 62)
     squares, risks = np.sum(u**2, axis=1), u**2 @ [0.5, 0.25]
     for name, values in [("squared_error", squares), ("excess_risk", risks), ("bias", u)]:
@@ -104,6 +103,7 @@ def test_the_records_are_the_statistics_of_the_estimates():
     np.testing.assert_allclose(whole.covariance[at], np.cov(u.T))
 
 
+@pytest.mark.slow
 def test_mini_batch_runs_follow_the_exact_curve():
     method = op.Method.asgd(0.2, start=5, decay=1, matrix=[[1.0, 0.3], [0.0, 1.5]])
     result = op.study(
@@ -121,6 +121,7 @@ def test_a_constant_that_is_20_per_cent_off_does_not_pass():
     assert [name for name in result if result[name].verdict == "pass"] == ["1.0"]
 
 
+@pytest.mark.slow
 def test_a_sweep_equals_separate_methods_and_compiles_once(caplog):
     def factory(gain, start):
         return op.Method.asgd(gain, start=start)
@@ -138,8 +139,8 @@ def test_a_sweep_equals_separate_methods_and_compiles_once(caplog):
 
 @pytest.mark.slow
 def test_repeating_a_study_compiles_nothing(caplog):
-    op.study(SMALL, runs=10, steps=200, key=KEY)
-    op.study(SMALL, {"a": ASGD}, runs=10, steps=200, key=KEY)
+    op.study(SMALL, runs=64, steps=200, key=KEY)
+    op.study(SMALL, {"a": ASGD}, runs=64, steps=200, key=KEY)
     other_key = jax.random.key(1)
     with jax.log_compiles(), caplog.at_level(logging.WARNING):
         op.study(SMALL, runs=200, steps=300, key=other_key)
@@ -215,6 +216,7 @@ def test_diverged_runs_are_counted_and_spoil_the_mean():
     assert "wild (diverged)" in [text.get_text() for text in result.plot().get_legend().texts]
 
 
+@pytest.mark.slow
 def test_one_nan_among_many_runs_is_not_averaged_away():
     problem = op.Problem(
         loss=lambda w, x: (w - x) ** 2 / 2,

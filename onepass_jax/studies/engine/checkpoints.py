@@ -1,4 +1,18 @@
-"""A study's checkpoint: a folder with a file for each tile. docs/scaling.md has the format."""
+"""A study's checkpoint: a folder with a file for each tile.
+
+Each is an archive `runs-FIRST-LAST.npz` of the kind `study checkpoint`. It holds the numbers of
+`fingerprints`, the state of each run's chain or pass and, for each method and for the control
+variates, the step, the leaves of the state and every run's records. Methods with a batch size of
+their own are in `batch-size-N/`.
+
+Whole records can serve metrics that are added later. Without covariances and past 100 parameters,
+records are reduced as they are made. Other metrics are then refused, and a tile starts again if its
+number of runs or an estimated w* changes, or the horizon shrinks.
+
+Runs that were saved together stay in one tile, so a study begun on a CPU keeps its narrow tiles on
+a GPU. Several hosts cut their tiles without looking at the folder, and use only the files that
+match.
+"""
 
 import contextlib
 import dataclasses
@@ -25,7 +39,7 @@ from onepass_jax.studies.engine.tiles import Progress, fetch
 from onepass_jax.transforms.preconditioners import HessianState
 
 _KIND = "study checkpoint"
-_VERSION = 3
+_VERSION = 4
 
 _log = logging.getLogger(__name__)
 
@@ -49,18 +63,21 @@ class Checkpoint:
     Attributes:
         folder: Where the files are.
         seconds: The least time between two saves of a tile.
-        fingerprint: Of this study.
+        fingerprint: Of this study's methods. A lane after theirs is that of the controls.
     """
 
     folder: Path
     seconds: float
     fingerprint: Fingerprint
 
-    def check_folder(self) -> None:
-        """Refuse a folder of another study before any work, and before writing into it."""
+    def check_folder(self) -> bool:
+        """Refuse a folder of another study before any work, and before writing into it.
+
+        Returns whether the study can have controls, which it cannot if a file has none.
+        """
         self.folder.mkdir(parents=True, exist_ok=True)
-        for path in sorted(self.folder.glob("runs-*.npz")):  # each may have reached another step
-            self._read(path)
+        paths = sorted(self.folder.glob("runs-*.npz"))  # each may have reached another step
+        return not [path for path in paths if "controls" not in self._read(path)[0]]
 
     def saved_runs(self) -> list[range]:
         """The runs of each file in the folder."""
@@ -74,18 +91,21 @@ class Checkpoint:
     ) -> None:
         """`basis` has what reduced records depend on, and a longer or wider study may change."""
         fetch(progress)
-        by_name = dict(zip(self.fingerprint.names, progress, strict=True))
-        metadata, arrays = self.fingerprint.stored({name: at.step for name, at in by_name.items()})
-        lanes = {}
-        for i, (name, at) in enumerate(by_name.items()):
+        names, lanes = self.fingerprint.names, []
+        metadata, arrays = self.fingerprint.stored(
+            {x: progress[i].step for i, x in enumerate(names)}
+        )
+        for i, at in enumerate(progress):
             for j, leaf in enumerate(jax.tree.leaves(at.state)):
                 arrays[f"{i} state {j}"] = _to_numpy(leaf)
             records = list(at.observed.values())
             kinds = list(records[0]) if records else []
             for kind in kinds:
                 arrays[f"{i} {kind}"] = np.stack([record[kind] for record in records])
-            lanes[name] = {"index": i, "step": at.step, "records": [*at.observed], "kinds": kinds}
-        metadata["lanes"] = lanes
+            lanes.append({"index": i, "step": at.step, "records": [*at.observed], "kinds": kinds})
+        metadata["lanes"] = dict(zip(names, lanes, strict=False))
+        if len(lanes) > len(names):
+            metadata["controls"] = lanes[-1]
         if self.fingerprint.reduces:
             arrays["basis"] = basis
         if bookmark.state is not None:
@@ -112,8 +132,10 @@ class Checkpoint:
             bookmark.step = int(arrays["sequence step"])
             bookmark.state = jax.tree.unflatten(structure, leaves)
         found = []
-        for name, lane in zip(self.fingerprint.names, lanes, strict=True):
-            saved = metadata["lanes"][name]
+        entries = [metadata["lanes"][name] for name in self.fingerprint.names]
+        if len(lanes) > len(entries):
+            entries.append(metadata["controls"])
+        for saved, lane in zip(entries, lanes, strict=True):
             i, (likes, structure) = saved["index"], jax.tree.flatten(lane.shapes(tile))
             leaves = [_from_numpy(arrays[f"{i} state {j}"], like) for j, like in enumerate(likes)]
             observed = {

@@ -1,8 +1,18 @@
-"""What tells a checkpoint's study from another. docs/scaling.md says what is noticed.
+"""What tells a checkpoint's study from another.
 
 It is all numbers, and no code, so it outlives an upgrade of JAX. They may differ by rounding, as
 on another machine. There are three kinds: the results of a few steps, the constants, with a data
-set's rows among them, and the schedules up to the step that was saved.
+set's rows among them, and the schedules up to the step that was saved. These are compared:
+
+- The key, the batch size, the level, `init`, w* and the first examples, to 10⁻⁵.
+- Each number that the sampler, the loss or a method reads, to 10⁻⁵.
+- Each array that they read, by 1,024 weighted sums with each column in its own units, to 10⁻⁵.
+- Each schedule at every step already taken, by its means over t/256 steps, to 10⁻⁴.
+- The rest of a method's code, by five steps with its counters at 0, 1, 2, 4 and so on, to 10⁻³.
+
+An upgrade of JAX, optax or this library may add or drop constants of its own. So after one, only an
+array, a schedule or a short decimal that was replaced by another is refused. Files before version 3
+have only the first and the last of these comparisons, both to 10⁻⁵.
 """
 
 import functools

@@ -52,7 +52,7 @@ def step(tx: Any, objective: Objective, params: Any, state: Any, batch: Any) -> 
     """The next (params, state), after a batch whose arrays have the examples first."""
 
     def value_fn(w: Any, **_: Any) -> jax.Array:
-        return jnp.mean(_each_example(objective.loss, w, batch))
+        return batch_loss(objective, w, batch)
 
     point = read_out.gradient_point(params)
     value, grads = jax.value_and_grad(value_fn)(point)
@@ -75,6 +75,10 @@ def step(tx: Any, objective: Objective, params: Any, state: Any, batch: Any) -> 
     if find_states(state, optax.contrib.DifferentiallyPrivateAggregateState):
         grads = _gradient_of_each(objective, point, batch)  # it clips them, then takes their mean
     return _update(tx, grads, state, params, keywords)
+
+
+def batch_loss(objective: Objective, params: Any, batch: Any) -> jax.Array:
+    return jnp.mean(_each_example(objective.loss, params, batch))
 
 
 def observe(method: Method, level: float, params: Any, state: Any) -> dict[str, jax.Array]:

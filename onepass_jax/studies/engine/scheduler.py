@@ -3,6 +3,16 @@
 Each tile goes from the first step to the last and is then reduced to sums, so memory grows
 neither with the steps nor, but for a few numbers of each, with the runs. Tiles never talk to each
 other, so a device needs only a thread to feed it.
+
+On a CPU a tile is 128 runs, and there is a thread for each core. Steps that call LAPACK get one
+thread, because two can deadlock.
+
+On an accelerator a tile is up to 32,768 runs, and the host waits only once for each stretch of
+draws. Tiles and stretches shrink until the compiled sampler's memory is within `memory_budget`, or
+until they are one block. A loop takes exactly 200 or 20 steps, unrolled 4 times, and those past a
+record are discarded. Records reach the host together, when the tile ends or is saved. The batch
+optimum is solved on the device in the study's precision, whereas a CPU solves it on the host in
+float64. Samplers and steps get the highest precision for matrix products.
 """
 
 import concurrent.futures
@@ -73,21 +83,25 @@ class Engine:
     runs: int
     recording: Recording = dataclasses.field(default_factory=Recording)
 
-    def run(self, *, checkpoint: Checkpoint | None, progress: bool | None) -> list[Tally]:
-        """A tally of all the runs for each lane."""
+    def run(
+        self, *, checkpoint: Checkpoint | None, progress: bool | None, done: Sequence[Tally] = ()
+    ) -> list[Tally]:
+        """A tally of all the runs for each lane. `done` may have those of the first runs."""
         sizes = self.runs, len(self.lanes), self._horizon
         hosts.meet(np.array([*jax.random.key_data(self.draws.key).tolist(), *sizes], np.uint32))
         # Several hosts might not see the same files, and must agree on the tiles.
         alone = jax.process_count() == 1
         everyone = self.tiles(checkpoint.saved_runs() if checkpoint and alone else ())
+        first = len(done[0].runs.ids) if done else 0
+        if not any(tile.draws.first_run == first for tile in everyone):
+            done, first = (), 0  # they end within a tile, which takes no longer with them
+        everyone = [tile for tile in everyone if tile.draws.first_run >= first]
         # With more processes than tiles, an idle one still learns the shapes from a tile.
         mine = hosts.my_share(everyone)
         total = self._run_tiles(mine or everyone[:1], checkpoint if mine else None, progress)
         total = _joined(total)
-        if alone:
-            return total
-        shares = hosts.gather(total if mine else None, like=total)
-        return _joined(functools.reduce(_merged, shares))
+        shares = [total] if alone else hosts.gather(total if mine else None, like=total)
+        return _joined(functools.reduce(_merged, [list(done), *shares] if done else shares))
 
     def check_memory(self, compiled_bytes: int = 0) -> None:
         """`compiled_bytes` is what a step needs beside its arguments, once that is known."""

@@ -6,4 +6,9 @@ and starts it, and `lane` checks it against XLA. XLA still draws the examples, s
 
 Pallas would not serve: its Triton back end is deprecated, and its Mosaic GPU back end lacks `pow`
 and `log1p`. C also compiles for a CPU, where it can be tested.
+
+Compiled for an H100 by NVRTC 13.5, averaged SGD on least squares spills 0, 80 and 4,452 bytes of
+registers at d = 10, 30 and 100. Newton spills 12 and 1,268 at d = 10 and 13. No kernel has been
+timed on a GPU. The goal on an H100 is 30 times the speed of `vmap(scan)` at 1,024 runs, and half
+that of drawing alone at 32,768.
 """

@@ -1,4 +1,8 @@
-"""Gives each method that can have one a kernel in place of XLA's loop, once the two agree."""
+"""Gives each method that can have one a kernel in place of XLA's loop, once the two agree.
+
+The whole state is compared, on each architecture that the study will use. Rounding is taken to be
+0.1% of an array's largest entry in float32.
+"""
 
 import dataclasses
 import logging

@@ -104,6 +104,8 @@ def compare(first: MethodResult, second: MethodResult, y: Name, scaled: bool) ->
                 f"A comparison needs each run's own {text_of(y)}, and this result has none. The "
                 "bias and the variance belong to no one run, and files before version 3 kept none."
             )
+        if isinstance(y, str):
+            runs = method.controlled.get(y, runs)
         means.append(runs.mean[rows])
         values.append(runs.values[rows])
 

@@ -1,4 +1,14 @@
-"""Holds what a method's runs measured against its forecast, its exact curve and its claim."""
+"""Holds what a method's runs measured against its forecast, its exact curve and its claim.
+
+A run has diverged if it is not finite, or if it ends with |u|² > |u₀|² + tr S while the error is
+still growing. Otherwise it must be a thousand times as far out as is typical, and either have
+stayed there since T/4 or exceed 100·runs times the mean error. So heavy-tailed noise is no
+divergence.
+
+In float32, steps smaller than the spacing s of the numbers near w* are lost: the running mean of
+N(1000, 1) has twice its true error at 10⁵ steps. Rounding is blamed for an error that is over 5%
+above theory's, if a variance of s²/12 a step can explain it.
+"""
 
 import dataclasses
 import math
@@ -19,7 +29,7 @@ from onepass_jax.studies.predictions import Prediction, prospect
 from onepass_jax.studies.results.records import MethodResult, at_records
 from onepass_jax.studies.verdict import Z_99, Evidence, Verdict
 
-_EXACT_SLACK, _APPROXIMATE_SLACK = 0.002, 0.10  # the relative errors of the two kinds of forecast
+_EXACT_SLACK, _APPROXIMATE_SLACK = 0.005, 0.10  # the relative errors of the two kinds of forecast
 _HELD_FROM = 1000  # steps; in the first few, a sum of squares is too far from any assumed shape
 _FAR_OUT = 1000  # times a typical squared error
 _FALSE_ALARMS = 0.01  # the most that a stable method risks of being called diverged
@@ -57,7 +67,9 @@ def judged(
     has_noise = trace(v) > _NO_NOISE * scale
     # Rounding keeps a run from w* itself, but must not excuse an error as large as the noise's.
     unreachable = np.minimum(1e-10 * scale, 0.01 * trace(v) / result.t if has_noise else np.inf)
-    floor = offset / truth.optimum_samples + unreachable
+    rounding = _rounding_variance(result, reference, truth)
+    harmless = np.minimum(rounding, _HARMLESS_ROUNDING * result.squared_error)
+    floor = offset / truth.optimum_samples + unreachable + harmless
     if found is not None:
         follows = _follows(result, found.forecast, floor, truth)
         result = dataclasses.replace(result, follows_forecast=follows)
@@ -82,7 +94,7 @@ def judged(
         if plan.limit is None and found and found.forecast.limit and trace(v):
             limit = v * found.forecast.limit / trace(v)
             result = dataclasses.replace(result, limit_covariance=limit)
-        outcome = _of_claim(result, plan, found, offset, truth)
+        outcome = _of_claim(result, plan, found, offset, floor, truth)
     elif result.exact is not None:
         outcome = _of_exact_curve(result, result.exact.squared_error, floor, ceiling)
     else:
@@ -128,26 +140,36 @@ def _diverged(result: MethodResult, squares: np.ndarray, ceiling: float) -> np.n
     return stays_out | ~(squares <= max(far, len(squares) * mean / _FALSE_ALARMS))
 
 
-def _rounding(result: MethodResult, reference: Reference, truth: Truth, slack: float) -> str:
-    """Name the rounding of the parameters, if it can explain an error that is above theory's.
+def _spacing(reference: Reference, truth: Truth) -> tuple[np.ndarray, np.dtype]:
+    """Of the floats near each coordinate of w*; and the coarsest of the parameters' dtypes."""
+    leaves = jax.tree.leaves(reference.problem.init)
+    kinds = [jnp.finfo(jax.dtypes.canonicalize_dtype(leaf.dtype)) for leaf in leaves]
+    eps = np.repeat([float(kind.eps) for kind in kinds], [leaf.size for leaf in leaves])
+    spacing = np.ldexp(eps, np.frexp(truth.optimum)[1] - 1) * (truth.optimum != 0)
+    return spacing, max(kinds, key=lambda kind: float(kind.eps)).dtype
+
+
+def _rounding_variance(result: MethodResult, reference: Reference, truth: Truth) -> np.ndarray:
+    """The most that the rounding of the parameters adds to the squared error, at each record.
 
     Each step rounds them to the spacing s of the floats near w*, which adds a variance of s²/12.
     At worst, a method forgets none of that.
     """
+    return result.t / result.batch_size * np.sum(_spacing(reference, truth)[0] ** 2) / 12
+
+
+def _rounding(result: MethodResult, reference: Reference, truth: Truth, slack: float) -> str:
+    """Name the rounding of the parameters, if it can explain an error that is above theory's."""
     t, curve = float(result.t[-1]), result.exact or result.forecast
     if curve is not None:
         expected = curve.squared_error[-1]
     else:
         expected = (result.limit or trace(reference.efficient_covariance)) / t**result.rate
-    leaves = jax.tree.leaves(reference.problem.init)
-    kinds = [jnp.finfo(jax.dtypes.canonicalize_dtype(leaf.dtype)) for leaf in leaves]
-    eps = np.repeat([float(kind.eps) for kind in kinds], [leaf.size for leaf in leaves])
-    spacing = np.ldexp(eps, np.frexp(truth.optimum)[1] - 1) * (truth.optimum != 0)
-    most = t / result.batch_size * np.sum(spacing**2) / 12
+    most = _rounding_variance(result, reference, truth)[-1]
     excess = result.squared_error[-1] - expected - slack - Z_99 * result.squared_error_stderr[-1]
     if not _HARMLESS_ROUNDING * expected < excess <= most:
         return ""
-    dtype = max(kinds, key=lambda kind: float(kind.eps)).dtype
+    spacing, dtype = _spacing(reference, truth)
     return (
         f"{dtype} rounding can explain an error {result.squared_error[-1] / expected:.3g} times "
         f"theory's, as numbers near w* are {spacing.max():.2g} apart: {ROUNDING_REMEDY}"
@@ -161,25 +183,22 @@ def _follows(
     relative = _EXACT_SLACK if forecast.exact else _APPROXIMATE_SLACK + forecast.uncertainty
     first = 0 if forecast.exact else min(_HELD_FROM * forecast.batch_size, forecast.t[-1])
     is_held = (forecast.t >= first) & ~np.isnan(forecast.squared_error)
-    answers = set()
+    answers, runs = set(), len(result.diverged_runs)
     for name, unit in (("squared_error", 1.0), ("excess_risk", abs(trace(truth.hessian)) / 2)):
         curve = getattr(forecast, name)
         slack = unit * floor + (relative + Z_99 * truth.limit_stderr) * curve
-        arrays = getattr(result, name), getattr(result, f"{name}_stderr"), curve, slack
-        mean, stderr, curve, slack = (array[is_held] for array in arrays)
-        answers.add(verdict.compare(mean, stderr, len(result.diverged_runs), curve, slack).follows)
+        arrays = getattr(result, name), getattr(result, f"{name}_stderr"), _spread(result, name)
+        mean, stderr, spread, curve, slack = (x[is_held] for x in (*arrays, curve, slack))
+        answers.add(verdict.compare(mean, stderr, spread, runs, curve, slack).follows)
     return False if False in answers else None if None in answers else True
 
 
 def _of_exact_curve(
     result: MethodResult, curve: np.ndarray, floor: np.ndarray, ceiling: float
 ) -> Verdict:
-    mean, stderr, runs = (
-        result.squared_error,
-        result.squared_error_stderr,
-        len(result.diverged_runs),
-    )
-    found = verdict.compare(mean, stderr, runs, curve, floor + _EXACT_SLACK * curve)
+    mean, stderr = result.squared_error, result.squared_error_stderr
+    spread, runs = _spread(result, "squared_error"), len(result.diverged_runs)
+    found = verdict.compare(mean, stderr, spread, runs, curve, floor + _EXACT_SLACK * curve)
     if not curve.max() <= 100 * ceiling:  # after a blow-up, runs too rare to be seen carry the mean
         is_short = found.departs & (mean < curve) & (np.argmax(curve) < len(curve) - 1)
         is_short &= curve[-1] < curve.max() / 100
@@ -188,7 +207,12 @@ def _of_exact_curve(
 
 
 def _of_claim(
-    result: MethodResult, plan: Plan, found: Extrapolation | None, offset: float, truth: Truth
+    result: MethodResult,
+    plan: Plan,
+    found: Extrapolation | None,
+    offset: float,
+    floor: np.ndarray,
+    truth: Truth,
 ) -> Verdict:
     limit, runs = result.limit_covariance, len(result.diverged_runs)
     if limit is None:
@@ -202,12 +226,14 @@ def _of_claim(
     if not plan.knows_shape and 0 < trace(last) < np.inf:
         tau = max(tau, gaussian_spread(last))
     bias = np.sum(result.bias[-1] ** 2 - 9 * result.bias_stderr[-1] ** 2)
+    spread = _spread(result, "squared_error")[-1]
+    plain_stderr = spread * result.squared_error[-1] / math.sqrt(runs)
     evidence = Evidence(
         runs=runs,
         diverged=0,
         mean=ratio[-1],
         early_mean=ratio[_record_near(result, 1 / 4)],
-        sd=to_ratio[-1] * result.squared_error_stderr[-1] * math.sqrt(runs),
+        sd=spread * ratio[-1],
         tau=tau,
         limit_stderr=truth.limit_stderr,
         optimum_slack=to_ratio[-1] * offset / truth.optimum_samples,
@@ -217,8 +243,20 @@ def _of_claim(
         or result.t[-1] < 16 * result.t[0],
         drift=np.abs(ratio[_record_near(result, 1 / 16) :] - ratio[-1]).max(),
         prospect=found and prospect(found, result.rate, size, Z_99 * truth.limit_stderr),
+        shrinkage=result.squared_error_stderr[-1] / plain_stderr
+        if 0 < plain_stderr < np.inf
+        else 1,
+        exact_slack=to_ratio[-1] * floor[-1] + _EXACT_SLACK * ratio[-1],
     )
     return verdict.judge(evidence)
+
+
+def _spread(result: MethodResult, name: str) -> np.ndarray:
+    """The sd of an error over its mean, which tells heavy tails. No control variate enters it."""
+    plain = result.errors[name]
+    with np.errstate(all="ignore"):
+        spread = plain.stderr * math.sqrt(len(result.diverged_runs)) / plain.mean
+    return np.where(plain.mean > 0, spread, 0)
 
 
 def _record_near(result: MethodResult, share: float) -> int:

@@ -16,6 +16,7 @@ from onepass_jax.problems.parameters import unflatten
 from onepass_jax.studies.engine.measuring.metrics import Gauge
 from onepass_jax.studies.engine.measuring.statistics import Tally
 from onepass_jax.studies.plan import Plan
+from onepass_jax.studies.results.controlled import Controls
 from onepass_jax.studies.results.metric import Metric
 from onepass_jax.studies.verdict import Outcome
 
@@ -41,7 +42,7 @@ class MethodResult:
         name: The method's name in the study.
         hyperparameters: Its setting, if it is part of a sweep.
         t: The examples seen at each record.
-        squared_error: The mean of |u|².
+        squared_error: The mean of |u|², sharpened by the control variates if there are any.
         squared_error_stderr: Its standard error.
         excess_risk: The mean of u'Hu/2: the excess risk on least squares, and to first order on
             other losses.
@@ -70,7 +71,10 @@ class MethodResult:
         batch_size: The examples in its steps.
         variances: The variance of each flattened parameter.
         metrics: Each of the study's metrics by name, as a `Metric`.
-        errors: `"squared_error"` and `"excess_risk"` as `Metric`s, for their quantiles.
+        errors: `"squared_error"` and `"excess_risk"` as `Metric`s: the plain means, and each
+            run's own value, for quantiles.
+        controlled: The same two, with the luck of each run's draws taken off its value. Their
+            means are `squared_error` and `excess_risk`. Empty without control variates.
         paths: The first `keep_paths` runs' estimates: a pytree like the parameters, with the runs
             first and the records second. None if none were kept.
 
@@ -111,6 +115,7 @@ class MethodResult:
     metrics: Mapping[str, Metric] = dataclasses.field(default_factory=dict)
     errors: Mapping[str, Metric] = dataclasses.field(default_factory=dict)
     paths: Any = None
+    controlled: Mapping[str, Metric] = dataclasses.field(default_factory=dict)
 
     @property
     def measured(self) -> float:
@@ -159,7 +164,12 @@ class MethodResult:
 
 
 def method_result(
-    plan: Plan, tally: Tally, problem: Problem, gauges: Mapping[str, Gauge], engine: str
+    plan: Plan,
+    tally: Tally,
+    problem: Problem,
+    gauges: Mapping[str, Gauge],
+    engine: str,
+    controls: Controls | None,
 ) -> MethodResult:
     """The measurements, which `judging` completes."""
     steps, runs, nonfinite = np.array(plan.record_steps), tally.runs, tally.nonfinite["estimate"]
@@ -184,7 +194,8 @@ def method_result(
     errors: dict[str, Metric] = {
         name: metric(name, ()) for name in ("squared_error", "excess_risk") if name in runs.values
     }
-    squared_error, excess_risk = errors.get("squared_error"), errors.get("excess_risk")
+    controlled = {name: controls.applied(x) for name, x in errors.items()} if controls else {}
+    squared_error, excess_risk = map((errors | controlled).get, ("squared_error", "excess_risk"))
     spread = recorded("error", "covariance")
     is_full = spread is not None and spread.ndim == 3
     paths = runs.paths[kept:].swapaxes(0, 1)
@@ -218,6 +229,7 @@ def method_result(
             for index, (name, gauge) in enumerate(gauges.items())
         },
         errors=errors,
+        controlled=controlled,
         paths=unflatten(paths, problem.init) if len(paths) else None,
     )
 
@@ -237,6 +249,7 @@ def as_asked(result: MethodResult, steps: Sequence[int] | None, covariances: boo
         forecast=result.forecast and at_records(result.forecast, shown),
         metrics={name: at_records(each, shown) for name, each in result.metrics.items()},
         errors={name: at_records(each, shown) for name, each in result.errors.items()},
+        controlled={name: at_records(each, shown) for name, each in result.controlled.items()},
         paths=jax.tree.map(lambda leaf: leaf[:, shown], result.paths),
     )
 

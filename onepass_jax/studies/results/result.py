@@ -37,9 +37,10 @@ class StudyResult:
 
     Examples:
         >>> import jax, onepass_jax as op
-        >>> result = op.study(op.problems.gaussian_mean(), ["sgd"], steps=40, key=jax.random.key(0))
+        >>> problem = op.problems.gaussian_mean()
+        >>> result = op.study(problem, ["sgd"], steps=1000, key=jax.random.key(0))
         >>> result.estimates["sgd"].shape, int(result["sgd"].t[-1])
-        ((8064, 1), 40)
+        ((256, 1), 1000)
     """
 
     problem: str

@@ -1,4 +1,4 @@
-"""The file of a study's results. docs/studies.md describes the format."""
+"""The file of a study's results. `StudyResult.save` describes the format."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ from onepass_jax.studies.results.metric import Metric
 from onepass_jax.studies.results.records import MethodResult
 
 _KIND = "study result"
-_VERSION = 4  # earlier versions lack the fields that have defaults
+_VERSION = 5  # earlier versions lack the fields that have defaults
 
 
 def save(path: PathLike, result: Any) -> None:
@@ -42,7 +42,7 @@ def _method(fields: dict[str, Any], batch_size: int) -> MethodResult:
     if "variances" not in fields:  # before version 3
         variances = np.diagonal(fields["covariance"], 0, 1, 2).copy()
         fields |= {"batch_size": batch_size, "variances": variances}
-    for kind in ("metrics", "errors"):
+    for kind in ("metrics", "errors", "controlled"):
         fields[kind] = {name: Metric(**each) for name, each in fields.get(kind, {}).items()}
     fields["exact"] = fields["exact"] and theory.Curve(**fields["exact"])
     if forecast := fields.get("forecast"):

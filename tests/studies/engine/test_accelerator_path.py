@@ -57,6 +57,7 @@ def assert_same_runs(found, expected, tolerance=1e-4):
         np.testing.assert_allclose(ours, theirs, rtol=10 * tolerance)
 
 
+@slow
 def test_the_two_shapes_give_the_same_runs():
     assert_same_runs(run("accelerator"), run("cpu"))
 
@@ -113,6 +114,7 @@ def test_either_shape_extends_a_checkpoint_and_does_only_what_is_new(first, seco
     assert_same_runs(resumed, run("cpu"))
 
 
+@slow
 def test_an_interrupted_study_resumes_exactly(tmp_path):
     advance = tiles.advance
 
@@ -239,6 +241,7 @@ def compiled_bytes(tile):
     return usage.temp_size_in_bytes + usage.output_size_in_bytes
 
 
+@slow
 def test_a_stretch_is_sized_by_its_program_and_its_device():
     teacher = teacher_problem()
     for problem, memory, budget in (teacher, 80 * 2**30, 2**29), (SMALL, 2**30, 2**27):
@@ -258,9 +261,10 @@ def test_a_stretch_shrinks_until_the_very_program_fits(monkeypatch):
         assert quadratic(tiles_on(2**40, SMALL, runs)[0].draws) == 2**29
 
 
-def test_the_cpus_shape_compiles_nothing_to_size_a_stretch(monkeypatch):
-    monkeypatch.delattr(draws.Draws, "stretch_bytes")
-    run("cpu")
+def test_the_cpus_shape_compiles_nothing_to_size_a_stretch():
+    with mock.patch.object(draws.Draws, "stretch_bytes") as sized:
+        run("cpu")
+    assert not sized.mock_calls
 
 
 def test_records_cross_to_the_host_once_for_each_tile():

@@ -60,6 +60,7 @@ def kernels(monkeypatch):
     return sources
 
 
+@slow
 def test_one_kernel_serves_a_sweep_and_compiles_for_a_gpu(kernels, nvrtc, monkeypatch):
     monkeypatch.setattr(scheduler, "on_accelerator", lambda: True)
     methods = {"it": op.sweep(lambda rate: op.asgd(rate), rate=[0.05, 0.1])}
@@ -81,6 +82,7 @@ def test_each_gpu_loads_a_binary_of_its_own_architecture(nvrtc, monkeypatch):
     assert [re.search(rb"-arch (sm_\d+)", binary)[1] for binary in loaded] == [b"sm_80", b"sm_90"]
 
 
+@slow
 def test_the_result_says_which_engine_each_method_had(caplog, tmp_path):
     methods = {"asgd": ASGD, "noisy": optax.noisy_sgd(0.05, key=KEY), "batch": "batch"}
     with caplog.at_level(logging.INFO, "onepass_jax"):

@@ -42,6 +42,7 @@ def test_each_run_has_one_unbroken_chain(device, batch_size):
     assert not np.allclose(starts[:128], starts[128:256], atol=0.1)
 
 
+@pytest.mark.slow
 def test_a_stored_chain_goes_on_from_its_state(tmp_path):
     folder = shutil.copytree(Path(__file__).parents[2] / "fixtures/study-chain-v2", tmp_path / "a")
     expected = run("cpu", SAMPLE_MEAN, CHAIN, runs=128, steps=800)

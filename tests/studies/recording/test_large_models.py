@@ -32,6 +32,7 @@ def assert_close(found, expected, atol=1e-12):
     np.testing.assert_allclose(*(x.metrics["first"].values for x in (found, expected)), atol=atol)
 
 
+@pytest.mark.slow
 def test_without_covariances_all_else_is_the_same():
     light, full = run(), run(covariances=True)
     assert light["sgd"].covariance is None
@@ -77,6 +78,7 @@ def test_covariances_that_cannot_fit_are_left_out_or_refused():
             run(huge, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("first", "then", "redone"),
     [
@@ -96,6 +98,7 @@ def test_reduced_records_resume(first, then, redone, tmp_path, monkeypatch):
     assert begun == redone
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("other", "message"),
     [
@@ -119,6 +122,7 @@ def test_checkpoint_version_2_still_resumes(tmp_path, monkeypatch):
     assert_close(found, expected, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_with_no_optimum_the_default_metric_is_the_loss_on_fresh_examples(tmp_path):
     problem = op.Problem(
         loss=lambda w, x: (w["a"] * w["b"] - x) ** 2 / 2,

@@ -75,6 +75,7 @@ def test_the_means_count_runs_past_those_that_are_kept(result, monkeypatch):
     np.testing.assert_array_equal(cut["outer"].mean, whole["outer"].mean)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_serves_metrics_that_come_later_and_a_file_keeps_them(result, tmp_path):
     run(record=[7, 33], checkpoint=tmp_path / "runs")
     resumed = run(metrics=METRICS, record=[7, 33], keep_paths=150, checkpoint=tmp_path / "runs")
@@ -95,6 +96,7 @@ def test_the_accelerators_shape_records_the_same(result, engine, monkeypatch):
     )
 
 
+@pytest.mark.slow
 def test_chosen_records_leave_the_verdict_as_it_was():
     options = {"problem": op.problems.gaussian_mean(), "runs": None, "steps": 160}
     wrong = op.Method(op.sgd(op.gains.inverse_time()), limit=2.0)
@@ -122,6 +124,7 @@ def test_the_result_says_how_to_make_it_again(result):
     assert run(key=jax.random.PRNGKey(7)).provenance["key"] == [0, 7]
 
 
+@pytest.mark.slow
 def test_batch_sizes_share_one_stream_and_resume(tmp_path):
     methods = {
         "own": op.Method(SGD, batch_size=4),

@@ -83,7 +83,8 @@ def test_comparisons_of_arrays_and_across_batch_sizes(result):
 def test_the_standard_errors_cover():
     """Each 400 runs give one interval for the difference, and one for the ratio."""
     methods, studies = {"a": optax.sgd(0.3), "b": optax.sgd(0.2)}, 300
-    whole = op.study(MEAN, methods, runs=400 * studies, record=[10], key=KEY, forecast=False)
+    options = {"record": [10], "key": KEY, "forecast": False, "control": False}
+    whole = op.study(MEAN, methods, runs=400 * studies, **options)
 
     def part(method, runs):
         errors = method.errors["squared_error"]
@@ -110,7 +111,7 @@ def test_a_comparison_says_when_it_cannot_be_made(result):
         old.compare(*list(old)[:2])
     zero = result[A].errors["squared_error"]
     zero = dataclasses.replace(zero, mean=0 * zero.mean, values=0 * zero.values)
-    flat = dataclasses.replace(result[A], errors={"squared_error": zero})
+    flat = dataclasses.replace(result[A], errors={"squared_error": zero}, controlled={})
     with pytest.warns(op.OnePassWarning, match="zero for both"):
         dataclasses.replace(result, methods={"flat": flat}).compare("flat", "flat")
 

@@ -58,6 +58,8 @@ class Recording:
             "paths": estimates[:, : max(0, self.paths - first)].copy(),
             "nonfinite": np.sum(~np.isfinite(estimates).all(axis=2), axis=1),
         }
+        if "controls" in seen:  # they are no method's, and have neither errors nor metrics
+            return reduced | {"values of controls": seen["controls"].astype(np.float64)}
         for index, gauge in enumerate(self.metrics.values()):
             with contextlib.nullcontext() if tile.draws.accelerated else _READING:
                 # With the last tile's padding, so that all tiles share one program.
