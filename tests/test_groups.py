@@ -71,6 +71,7 @@ def test_bad_levels_are_refused(level):
         op.groups.scores([1, 0], [0, 1]).breadth(level)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "loss", "model"), [("squared", squared, sm.OLS), ("log", logistic, sm.Logit)]
 )

@@ -68,6 +68,7 @@ def test_gradient_is_observed_less_expected_counts_even_with_forbidden_moves(x64
     np.testing.assert_allclose(by_unary, np.tensordot(surprise, one_hot, 1), atol=1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("length", [1, 5000])
 def test_float32_is_accurate_at_any_length(length):
     unary = (20 * np.random.default_rng(2).normal(size=(length, LABELS)) + 50).astype(np.float32)

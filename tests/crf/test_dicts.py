@@ -105,6 +105,7 @@ def test_format_version_2_opens():
     assert model.history[0].train_loss == pytest.approx(np.mean(losses))
 
 
+@pytest.mark.slow
 def test_the_estimator_goes_into_a_search():
     search = GridSearchCV(OnePassCRF(), {"c": [1e-4, 1.0]}, cv=2).fit(X, Y)
     tagger = pickle.loads(pickle.dumps(search.best_estimator_))

@@ -59,6 +59,7 @@ def test_one_pass_of_auto_beats_one_of_averaged_sgd():
     assert auto.f1 > 97
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["auto", "sgd", "asgd", "batch"])
 def test_sentences_of_one_token_and_of_5000(method):
     model = crf.fit(TOY + toy_sentences([1, 5000], seed=2), method=method, epochs=10)

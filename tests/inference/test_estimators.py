@@ -146,6 +146,7 @@ def test_float32_widths_are_right_after_three_million_steps_far_from_zero(name):
         np.testing.assert_allclose(single, half_widths(double), rtol=5e-3)
 
 
+@pytest.mark.slow
 @each_estimator
 def test_wrappers_are_pure_and_leave_the_steps_alone(wrap, x64):
     x, y = rows(100, np.float32)
@@ -226,6 +227,7 @@ def test_pairings_outside_the_theory_are_refused_even_under_jit(tx, message):
         jax.jit(tx.init)(jnp.zeros(2))
 
 
+@pytest.mark.slow
 def test_read_outs_without_an_answer_are_refused():
     x, y = rows(200, np.float32)
     kinked, _ = train(plug_in(op.asgd(GAIN)), x, y, loss=lambda r: jnp.maximum(0, 1 - r))

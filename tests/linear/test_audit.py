@@ -76,9 +76,13 @@ def test_one_column_with_few_values_is_not_separable():
     rng = np.random.default_rng(0)
     hour = rng.integers(5, 24, 60_000).astype(float)
     y = drawn(hour / 10 - 2.5, "log", rng)
+    p = 1 / (1 + np.exp(2.5 - hour / 10))
+    design = np.c_[hour, np.ones_like(hour)]
+    stderr = np.sqrt(np.linalg.inv(design.T * (p * (1 - p)) @ design)[0, 0])
     with warnings.catch_warnings(action="error"):
         for seed in range(6):
-            op.fit(hour[:, None], y, l2=0, seed=seed)
+            model = op.fit(hour[:, None], y, l2=0, seed=seed)
+            assert abs(model.coef.item() - 0.1) < 4 * stderr
 
 
 @pytest.mark.parametrize("method", ["asgd", "sgd"])

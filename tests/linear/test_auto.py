@@ -216,6 +216,7 @@ def test_memory_does_not_grow_with_the_rows(make):
     assert peaks[2] < peaks[1] + 54 * 5000  # under a byte a row
 
 
+@pytest.mark.slow
 @doubts_allowed
 @pytest.mark.parametrize(
     ("wide", "loss", "classes", "epochs", "tolerance"),

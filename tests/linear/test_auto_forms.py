@@ -51,6 +51,7 @@ def test_the_transform_in_float32_gives_the_answer_of_fit_before_its_audit(sampl
     np.testing.assert_allclose(answer, unaudited, atol=0.02 * standard_error)
 
 
+@pytest.mark.slow
 def test_the_kalman_pair_is_ridge_regression_when_the_block_holds_every_feature(sample, x64):
     X, y = sample("squared", rows=200)
     rule = implicit_kalman(loss="squared", l2=0.0, block=np.arange(9), precision=3.0)

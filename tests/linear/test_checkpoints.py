@@ -53,6 +53,7 @@ def limping(monkeypatch, tmp_path):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "features"),
     [
@@ -72,6 +73,7 @@ def test_resuming_after_any_chunk_gives_the_uninterrupted_model(sample, limping,
     assert max(map(learned.count, learned)) == 2  # only the interrupted chunk is learned again
 
 
+@pytest.mark.slow
 def test_a_file_whose_categories_grow_resumes(limping, tmp_path):
     rng = np.random.default_rng(0)
     lines = (f"{rng.normal():.3f},k{row // 200},{rng.integers(2)}\n" for row in range(1500))

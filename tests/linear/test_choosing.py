@@ -65,6 +65,7 @@ def test_the_estimates_follow_the_loss_on_fresh_rows(name):
     assert estimates[0] > model.candidates[0].model.evaluate(X, y, sample_weight=weights).loss
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::onepass_jax.OnePassWarning")
 @pytest.mark.parametrize("how", ["wide", "asgd", "hinge", "newton"])
 def test_other_rules_give_the_models_of_separate_fits(how, monkeypatch):
@@ -78,6 +79,7 @@ def test_other_rules_give_the_models_of_separate_fits(how, monkeypatch):
     assert model.l2 == min(model.candidates, key=lambda each: each.estimated_test_loss).l2
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::onepass_jax.OnePassWarning")
 def test_a_stream_that_grows_wide_is_still_judged():
     X, y = rows("log", 6000, width=5)
@@ -140,6 +142,7 @@ def test_rows_that_are_fitted_exactly_do_not_make_zero_win(loss):
     assert zero.estimated_test_loss > 0.8 * min(each.estimated_test_loss for each in others)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::onepass_jax.OnePassWarning")
 def test_a_wide_table_gives_the_models_of_separate_fits():
     X, y = stored_later.rows_of("gram", slice(None))

@@ -75,6 +75,7 @@ def test_levels_count_as_weights_unless_they_lie_within_a_group(groups, options)
     assert model.stderr[0] == pytest.approx(variance**0.5, rel=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("groups", "options"),
     [

@@ -12,6 +12,7 @@ class ReachedError(Exception):
     """The fit got as far as its compiled loop."""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["tpu", "gpu"])
 @pytest.mark.parametrize(
     ("rule", "method", "features", "dtype"),

@@ -29,6 +29,7 @@ def write(path, X, y):
     return path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", [".svm", ".csv", ".gz", ".parquet", ".npy", ".npz"])
 def test_storage_changes_no_result(tmp_path, suffix):
     path = write(tmp_path / f"rows{suffix}", X, Y)

@@ -42,6 +42,7 @@ def excess(X, y, seeds=range(2), **options):
     return max(abs(deviance(op.fit(X, y, seed=s, **options), X, y) / best - 1) for s in seeds)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["auto", "batch"])
 @pytest.mark.parametrize(("cells", "value"), [(100, 999_999_999), (1, 1e12)])
 @pytest.mark.parametrize("loss", ["log", "hinge", "poisson", "tweedie", "proportion"])
@@ -75,6 +76,7 @@ def test_placeholders_by_other_routes(options):
     np.testing.assert_allclose(found, expected, atol=0.2 / ROWS**0.5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("value", [6e4, 1e12])
 @pytest.mark.parametrize("loss", [name for name in LOSSES if name != "poisson"])
 def test_one_huge_cell_against_the_slope(loss, value):

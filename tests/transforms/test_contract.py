@@ -62,6 +62,7 @@ def train(tx, keyword, rows, shape=nested):
     return jax.lax.scan(body, (params, tx.init(params)), rows)[0]
 
 
+@pytest.mark.slow
 @each_transform
 def test_vmapped_scan_on_a_pytree_equals_a_loop_on_a_vector(tx, keyword, x64):
     rows = examples("float64", 2, 4)
@@ -80,6 +81,7 @@ def test_vmapped_scan_on_a_pytree_equals_a_loop_on_a_vector(tx, keyword, x64):
         assert not np.allclose(got, 1)
 
 
+@pytest.mark.slow
 @each_transform
 def test_float32_agrees_with_float64(tx, keyword):
     single = train(tx, keyword, examples("float32", 6))[0]
@@ -88,6 +90,7 @@ def test_float32_agrees_with_float64(tx, keyword):
     chex.assert_trees_all_close(single, double, atol=1e-4)
 
 
+@pytest.mark.slow
 @each_transform
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_dtypes_follow_the_inputs_and_never_change(tx, keyword, dtype, x64):
@@ -124,6 +127,7 @@ def test_a_fresh_state_and_its_parameters_can_be_donated(name):
         assert params["b"].is_deleted()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", EVERYTHING)
 def test_complex_parameters_step_as_their_parts_do_or_are_refused(name):
     tx, keyword = EVERYTHING[name]
@@ -210,6 +214,7 @@ def trained(keyword, wrap=None):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrap", WRAPPERS.values(), ids=WRAPPERS)
 @pytest.mark.parametrize("keyword", ["value_fn", "curvature"])
 def test_neutral_wrappers_change_nothing(wrap, keyword):
@@ -218,6 +223,7 @@ def test_neutral_wrappers_change_nothing(wrap, keyword):
     chex.assert_trees_all_close(*(op.averaged_params(s) for _, s in (wrapped, bare)), atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("factory", "numbers", "static", "keyword"),
     [

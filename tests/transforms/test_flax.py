@@ -46,11 +46,13 @@ def unexplained(params):
     return float(jnp.mean((predict(params, x) - truth(x)) ** 2) / jnp.var(truth(x)))
 
 
+@pytest.mark.slow
 def test_the_average_beats_a_noisy_iterate():
     params, state = train(op.averaged(optax.adam(0.05), start=1000))
     assert unexplained(op.averaged_params(state)) < min(unexplained(params), 0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("link", "curvature"),
     [

@@ -46,6 +46,7 @@ def test_nnx_parameters_fill_the_holes_of_a_partial_average(form):
     np.testing.assert_array_equal(model.bias[...], path[-1]["bias"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "wrap",
     [

@@ -127,6 +127,7 @@ def test_forgetting_keeps_the_damping_where_there_is_no_curvature():
     np.testing.assert_allclose(scaled[-1], [100 / 105, 100 / 5], rtol=0.02)
 
 
+@pytest.mark.slow
 def test_diagonal_from_value_fn_with_its_own_keyword():
     tx, w = op.scale_by_inverse_hessian(diagonal=True, damping=0.5), jnp.ones(100)
     a = np.random.default_rng(0).normal(size=(3, 100))
