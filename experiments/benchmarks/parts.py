@@ -1,7 +1,8 @@
 """A Poisson fit with an offset and robust intervals, from Parquet parts to a table, beside glum.
 
 Usage: python -m experiments.benchmarks.parts [ROWS]
-It writes 160 MB to the temporary folder. glum needs several GiB of memory.
+It writes 160 MB to the temporary folder. glum reads text columns as categories, and needs several
+GiB.
 """
 
 import json

@@ -105,8 +105,9 @@ def of_case(case, name, loss, l2, gain, more_runs=1):
     yield Figure("parameters", problem.size, "", case=case)
     yield Figure("set-up and one forecast", seconds, "s", at_most=most_seconds, case=case)
     yield Figure("given, of 15", len(gaps), "", case=case)
-    yield Figure("largest gap", 100 * max(gaps)[0], "%", at_most=most_gap, case=case)
-    yield Figure("its standard error", 100 * max(gaps)[1], "%", case=case)
+    gap, stderr = max(gaps, default=(np.nan, np.nan))
+    yield Figure("largest gap", 100 * gap, "%", at_most=most_gap, case=case)
+    yield Figure("its standard error", 100 * stderr, "%", case=case)
 
 
 def own_loss():

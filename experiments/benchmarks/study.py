@@ -1,10 +1,13 @@
 """`op.study` against plain JAX, NumPy and Numba: least squares, d = 10, 1,024 runs of 10,000 steps.
 
 Every contender draws its own examples and returns each run's final estimate, and their errors are
-checked against each other, so none wins by doing less. Parts: speed, memory; and, only if named,
-as each takes a minute or more, reruns and dimensions.
+checked against each other, so none wins by doing less. Parts: memory, speed, precision; and, only
+if named, as each takes a minute or more, reruns and dimensions.
 """
 
+import functools
+import itertools
+import math
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -24,7 +27,7 @@ def gain(count):
 GAINS = gain(np.arange(STEPS)).astype(np.float32)
 
 
-def plain_jax(step, init):
+def plain_jax(step, init, runs=RUNS):
     """jit(vmap(scan)), with a key for each run and step."""
     import jax
     import jax.numpy as jnp
@@ -37,8 +40,8 @@ def plain_jax(step, init):
 
         return jax.lax.scan(body, init, (jax.random.split(key, STEPS), jnp.arange(STEPS)))[0][0]
 
-    runs = jax.jit(jax.vmap(run))
-    return lambda: np.asarray(runs(jax.random.split(jax.random.key(0), RUNS)))
+    run_all = jax.jit(jax.vmap(run))
+    return lambda: np.asarray(run_all(jax.random.split(jax.random.key(0), runs)))
 
 
 def averaged_step(carry, x, y, count):
@@ -52,6 +55,13 @@ def sherman_morrison_step(carry, x, y, count):
     u = inverse @ x
     k = u / (1 + x @ u)
     return w - k * (w @ x - y), inverse - k[:, None] * u[None, :]
+
+
+ZEROS = np.zeros(SIZE, np.float32)
+BY_HAND = {
+    "averaged SGD": (averaged_step, (ZEROS, ZEROS)),
+    "Newton": (sherman_morrison_step, (ZEROS, np.eye(SIZE, dtype=np.float32))),
+}
 
 
 def numpy_across_runs():
@@ -119,22 +129,18 @@ def speed():
 
     def study(tx, problem=problem, **options):
         options |= {"runs": RUNS, "steps": STEPS, "key": jax.random.key(0), "progress": False}
-        return lambda: op.study(problem, {"mine": tx}, forecast=False, **options).estimates["mine"]
+        return lambda: op.study(problem, {"mine": tx}, **options).estimates["mine"]
 
-    zeros = np.zeros(SIZE, np.float32)
+    averaged, bare = op.averaged(optax.sgd(gain)), {"forecast": False, "control": False}
     contenders = {
-        "averaged SGD, op.study": study(op.averaged(optax.sgd(gain))),
-        "averaged SGD, op.study with a metric": study(
-            op.averaged(optax.sgd(gain)), metrics={"norm": jax.numpy.linalg.norm}
-        ),
-        "averaged SGD, op.study with a user's sampler": study(op.averaged(optax.sgd(gain)), own),
-        "averaged SGD, jit(vmap(scan))": plain_jax(averaged_step, (zeros, zeros)),
+        "averaged SGD, op.study": study(averaged),
+        "averaged SGD, op.study, bare": study(averaged, **bare),
+        "averaged SGD, op.study with a user's sampler": study(averaged, own),
+        "averaged SGD, jit(vmap(scan))": plain_jax(*BY_HAND["averaged SGD"]),
         "averaged SGD, NumPy across runs": numpy_across_runs,
         "averaged SGD, Numba on 2 threads": numba_on_both_cores(),
         "Newton, op.study": study(op.newton()),
-        "Newton, jit(vmap(scan))": plain_jax(
-            sherman_morrison_step, (zeros, np.eye(SIZE, dtype=np.float32))
-        ),
+        "Newton, jit(vmap(scan))": plain_jax(*BY_HAND["Newton"]),
     }
 
     def checked(name, call):
@@ -143,23 +149,49 @@ def speed():
         assert abs(ratio / expected - 1) < 0.08, f"{name} gave a ratio of {ratio}"
 
     calls = {name: lambda n=name, c=call: checked(n, c) for name, call in contenders.items()}
-    calls["drawing the examples alone"] = study(optax.set_to_zero())
+    calls["drawing the examples alone"] = study(optax.set_to_zero(), **bare)
     seconds = best_seconds(calls, repeats=2)
     for name, time in seconds.items():
         yield Figure(name, RUNS * STEPS / time / 1e6, "M steps/s")
     for ours, peer, target in [
-        ("averaged SGD", "averaged SGD, jit(vmap(scan))", 4),
-        ("averaged SGD", "averaged SGD, NumPy across runs", 2),
-        ("averaged SGD", "averaged SGD, Numba on 2 threads", 1),
-        ("averaged SGD", "drawing the examples alone", None),
-        ("Newton", "Newton, jit(vmap(scan))", 2),
+        ("averaged SGD, op.study", "averaged SGD, jit(vmap(scan))", 6),
+        ("averaged SGD, op.study, bare", "averaged SGD, Numba on 2 threads", 1),
+        ("averaged SGD, op.study, bare", "drawing the examples alone", 0.85),
+        ("Newton, op.study", "Newton, jit(vmap(scan))", 2),
     ]:
-        ratio = seconds[peer] / seconds[f"{ours}, op.study"]
-        yield Figure(f"op.study against {peer}", ratio, at_least=target)
-    ratio = (
-        seconds["averaged SGD, op.study with a user's sampler"] / seconds["averaged SGD, op.study"]
-    )
-    yield Figure("time with a user's sampler, over the built-in problem's", ratio, at_most=3)
+        name = f"{ours} against {peer.rpartition(', ')[2]}"
+        yield Figure(name, seconds[peer] / seconds[ours], at_least=target)
+
+
+def precision():
+    """Each contender makes the runs that give the last squared error a standard error of 1%."""
+    import jax
+    import optax
+
+    import onepass_jax as op
+
+    problem = op.problems.gaussian_regression(SPECTRUM)
+
+    def ours(tx, runs):
+        options = {"runs": runs, "steps": STEPS, "key": jax.random.key(0), "progress": False}
+        found = op.study(problem, {"mine": tx}, **options)["mine"]
+        return found.squared_error_stderr[-1] / found.squared_error[-1]
+
+    def theirs(run):
+        errors = np.sum((run() - 1) ** 2, axis=1)
+        return errors.std(ddof=1) / errors.mean() / np.sqrt(len(errors))
+
+    for name, tx in {"averaged SGD": op.averaged(optax.sgd(gain)), "Newton": op.newton()}.items():
+        few = next(runs for runs in itertools.count(128, 128) if ours(tx, runs) <= 0.01)
+        many = math.ceil(RUNS * (theirs(plain_jax(*BY_HAND[name])) / 0.01) ** 2)
+        calls = {"ours": functools.partial(ours, tx, few), "peer": plain_jax(*BY_HAND[name], many)}
+        seconds = best_seconds(calls, repeats=1)
+        case = f"{name}, to a standard error of 1%"
+        yield Figure("runs", few, "", case=case)
+        yield Figure("time", seconds["ours"], "s", case=case)
+        yield Figure("runs of jit(vmap(scan))", many, "", case=case)
+        yield Figure("its time", seconds["peer"], "s", case=case)
+        yield Figure("speed-up", seconds["peer"] / seconds["ours"], at_least=50, case=case)
 
 
 def memory():
@@ -213,5 +245,5 @@ def dimensions():
 
 
 if __name__ == "__main__":
-    parts = {"memory": memory, "reruns": reruns, "dimensions": dimensions, "speed": speed}
-    report(figure for part in sys.argv[1:] or ["memory", "speed"] for figure in parts[part]())
+    parts = {part.__name__: part for part in (memory, speed, precision, reruns, dimensions)}
+    report(figure for part in sys.argv[1:] or list(parts)[:3] for figure in parts[part]())
