@@ -5,7 +5,7 @@ import functools
 import inspect
 import threading
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -87,6 +87,13 @@ _PROGRAMS = _Programs()
 forget_unused = _PROGRAMS.forget_unused
 
 
+class Needs(NamedTuple):
+    """What a compiled program needs in order to run."""
+
+    temporary_bytes: int
+    calls_lapack: bool
+
+
 class _Program:
     """A `jax.jit` that JAX sees only arrays of, and a number that stands for everything else.
 
@@ -108,6 +115,15 @@ class _Program:
         flat.__name__ = getattr(function, "__name__", "function")
         self.jit = jax.jit(flat, static_argnums=0, compiler_options=options)
         self._static, self._numbers, self._lock = static, numbers, threading.Lock()
+        self.needs: dict[Hashable, Needs] = {}
+        self._first_call, self._was_called = threading.Lock(), False
+
+    def __call__(self, arguments: tuple[Any, ...]) -> Any:
+        if self._was_called:
+            return self.jit(*self.flatten(arguments))
+        with self._first_call:  # or each thread would compile it for itself
+            result, self._was_called = self.jit(*self.flatten(arguments)), True
+        return result
 
     def flatten(self, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
         """The arguments of `jit`."""
@@ -135,12 +151,20 @@ class _Jitted:
         self._static = [list(inspect.signature(function).parameters).index(x) for x in static]
 
     def __call__(self, *arguments: Any) -> Any:
-        program = self._program(arguments)
-        return program.jit(*program.flatten(arguments))
+        return self._program(arguments)(arguments)
 
     def lower(self, *arguments: Any) -> jax.stages.Lowered:
         program = self._program(arguments)
         return program.jit.lower(*program.flatten(arguments))
+
+    def compile(self, *arguments: Any) -> Needs:
+        """Ahead of the first call, whose arguments must be on the same devices as these."""
+        known, key = self._program(arguments).needs, (jax.enable_x64.value, self._use(arguments))
+        if key not in known:
+            lowered = self.lower(*arguments)
+            usage = lowered.compile().memory_analysis()
+            known[key] = Needs(usage.temp_size_in_bytes, "lapack" in lowered.as_text())
+        return known[key]
 
     def eval_shape(self, *arguments: Any) -> Any:
         """Remembered, as JAX takes milliseconds over it and every tile asks."""

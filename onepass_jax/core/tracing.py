@@ -5,6 +5,8 @@ that it reads has changed. JAX keeps its traces under the object, and so would a
 each public call traces the user's functions anew, and work is reused under a digest of the trace.
 """
 
+import collections
+import functools
 import gc
 import itertools
 import re
@@ -68,6 +70,8 @@ class Pinned:
 
 
 _PINNED: weakref.WeakValueDictionary[tuple[str, str], Pinned] = weakref.WeakValueDictionary()
+# The latest digests that came out the same each time. A random trace would not hit one of them.
+_repeated: collections.deque[tuple[str, int]] = collections.deque(maxlen=256)
 
 
 def trace(function: Callable[..., PyTree], *arguments: PyTree) -> Trace:
@@ -100,12 +104,15 @@ def repeatable_trace(
 ) -> Trace:
     """As `trace`, but refuse a function that does not give the same trace each time."""
     first = trace(function, *arguments)
+    if (first.digest, times) in _repeated:
+        return first
     if any(trace(function, *arguments).digest != first.digest for _ in range(times - 1)):
         raise InputError(
             f"{what} computes something else each time that it is traced, as it does if it draws "
             "from NumPy or Python's random. JAX runs that code only once, so every step of every "
             "run would get the same numbers. Draw with jax.random, from a key."
         )
+    _repeated.append((first.digest, times))
     return first
 
 
@@ -149,16 +156,19 @@ def _parts(value: object) -> Iterator[str | memoryview]:
         yield re.sub(r" at 0x[0-9a-f]+", "", repr(value))
 
 
+_name_of_type = functools.lru_cache(1024)(repr)
+
+
 def _parts_of_jaxpr(jaxpr: Any) -> Iterator[str | memoryview]:
     numbers: dict[int, int] = {}
 
     def atoms(variables: Any) -> Iterator[str | memoryview]:
         for atom in variables:
-            yield repr(atom.aval)
-            is_literal = isinstance(atom, core.Literal)
-            yield from _parts(
-                atom.val if is_literal else numbers.setdefault(id(atom), len(numbers))
-            )
+            yield _name_of_type(atom.aval)
+            if isinstance(atom, core.Literal):
+                yield from _parts(atom.val)
+            else:
+                yield str(numbers.setdefault(id(atom), len(numbers)))
 
     yield from atoms([*jaxpr.constvars, *jaxpr.invars])
     for equation in jaxpr.eqns:
@@ -200,9 +210,9 @@ def _refresh_copies(jaxpr: Any) -> bool:
     JAX reuses its copy of a 64-bit array for as long as any trace holds it, even after the array
     has been edited in place.
     """
-    changed = False
+    changed, candidates = False, functools.cache(_weakly_held_arrays)
     for copy in _host_constants(jaxpr):
-        source = _source_of(copy) if weakref.getweakrefcount(copy) else None
+        source = _source_of(copy, candidates) if weakref.getweakrefcount(copy) else None
         if source is not None and not np.array_equal(copy, now := source.astype(copy.dtype), True):
             copy.setflags(write=True)
             copy[...], changed = now, True
@@ -226,16 +236,19 @@ def _host_constants(closed: Any) -> Iterator[np.ndarray]:
 _SOURCES: dict[int, Callable[[], np.ndarray | None]] = {}
 
 
-def _source_of(copy: np.ndarray) -> np.ndarray | None:
+def _weakly_held_arrays() -> list[np.ndarray]:
+    """JAX holds a weak reference to each array that it has copied, and offers no list of them."""
+    held = [each() for each in gc.get_objects() if type(each) is weakref.ref]
+    return [each for each in held if isinstance(each, np.ndarray)]
+
+
+def _source_of(copy: np.ndarray, candidates: Callable[[], list[np.ndarray]]) -> np.ndarray | None:
     if id(copy) not in _SOURCES:
         _SOURCES[id(copy)] = lambda: None
         weakref.finalize(copy, _SOURCES.pop, id(copy), None)
-        # JAX holds a weak reference to each array that it has copied, and offers no list of them.
-        for reference in [each for each in gc.get_objects() if type(each) is weakref.ref]:
-            source = reference()
-            wide = copy.shape, 2 * copy.itemsize
-            if isinstance(source, np.ndarray) and (source.shape, source.itemsize) == wide:
+        for source in candidates():
+            if (source.shape, source.itemsize) == (copy.shape, 2 * copy.itemsize):
                 echo = jax.make_jaxpr(lambda source=source: source)()
                 if any(each is copy for each in _host_constants(echo)):
-                    _SOURCES[id(copy)] = reference
+                    _SOURCES[id(copy)] = weakref.ref(source)
     return _SOURCES[id(copy)]()

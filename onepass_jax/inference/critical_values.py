@@ -3,8 +3,7 @@
 import functools
 import math
 
-import scipy.integrate
-import scipy.optimize
+import scipy
 import scipy.special
 
 from onepass_jax.core.numbers import normal_quantile

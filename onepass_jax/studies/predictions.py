@@ -5,7 +5,7 @@ import functools
 import math
 import re
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -16,8 +16,8 @@ from onepass_jax.forecasts import Forecast, batch
 from onepass_jax.forecasts.dynamics import MethodTracer
 from onepass_jax.forecasts.extrapolation import MOST_WORK, Extrapolation, extrapolate
 from onepass_jax.forecasts.network.forecast import forecast_network
-from onepass_jax.forecasts.recursions.interface import Recursion
 from onepass_jax.problems import Problem
+from onepass_jax.studies.engine.pinning import PinnedBuild
 from onepass_jax.studies.plan import Plan
 from onepass_jax.studies.results.records import MethodResult
 from onepass_jax.studies.verdict import TOLERANCE, Prospect
@@ -33,11 +33,7 @@ _SAME_RATE = 0.03
 # Ratios this near to 1, at the horizon and at a quarter of it, leave room for the runs' noise.
 _LIKELY_TO_PASS, _LIKELY_TO_PASS_EARLY = 0.04, 0.10
 
-_KEPT_FORECASTS = 256  # of one owner, as in a sweep; each takes a few kB
-
-_forecasts: weakref.WeakKeyDictionary[object, dict[Hashable, Extrapolation]] = (
-    weakref.WeakKeyDictionary()
-)
+_KEPT_FORECASTS = 256  # of one problem, as in a sweep; each takes a few kB
 
 
 class Prediction(NamedTuple):
@@ -45,44 +41,43 @@ class Prediction(NamedTuple):
     why_not: str = ""
 
 
+# By a problem's snapshot and a method's trace, so an edit of the user's code finds none.
+_known: weakref.WeakKeyDictionary[Problem, dict[Hashable, Prediction]] = weakref.WeakKeyDictionary()
+
+
 def predict(plan: Plan, tracer: MethodTracer, runs: int, wanted: bool | None) -> Prediction:
-    """`wanted` is the `forecast` argument of `study`."""
+    """`wanted` is the `forecast` argument of `study`. A study that is run again reuses this."""
     if wanted is False:
         return Prediction()
-    batch_size = plan.batch_size
-    of_runs = 2.5 * runs * plan.record_steps[-1] * batch_size * (20 + 8 * tracer.problem.size)
+    of_runs = 2.5 * runs * plan.record_steps[-1] * plan.batch_size * (20 + 8 * tracer.problem.size)
     least = _ALWAYS_CHEAP if plan.rate is None else _WORTH_IT_FOR_A_CLAIM
-    allowed = max(least, _TIMES_THE_RUNS * of_runs)
-    owner: Problem | Recursion
-    key: Hashable
+    allowed = None if wanted else max(least, _TIMES_THE_RUNS * of_runs)
+    # A digest, and not the user's function, which may hold the problem and keep it alive.
+    code = plan.pinned.digest if isinstance(plan.pinned, PinnedBuild) else plan.pinned
+    warm_start = plan.method and plan.method.warm_start
+    key = code, *plan.settings.items(), plan.batch_size, warm_start, plan.record_steps, allowed
+    known = _known.setdefault(tracer.problem, {})
     try:
-        if plan.method is None:
-            work, owner, key = batch.typical_work(tracer.problem), tracer.problem, (batch_size,)
-            make = functools.partial(
-                batch.batch_forecast, tracer.problem, plan.record_steps, batch_size
-            )
-        else:
-            dynamics = tracer.dynamics(plan.method, batch_size, plan.build, plan.settings)
-            work, most = dynamics.typical_work, MOST_WORK if wanted else allowed
-            make = functools.partial(extrapolate, dynamics, plan.record_steps, most)
-            owner, key = dynamics.recursion, (most, *plan.settings.items())
-        if work > allowed and not wanted:
-            return Prediction(why_not="It would take longer than the runs. Pass forecast=True.")
-        return Prediction(_cached(owner, (plan.record_steps, key), make))
+        known[key] = found = known.pop(key, None) or _predicted(plan, tracer, allowed)
     except Exception as error:  # the runs are done, and must not be lost to an extra
         return Prediction(why_not=_why_not(error))
-
-
-def _cached(owner: object, key: Hashable, make: Callable[[], Extrapolation]) -> Extrapolation:
-    """A study that is run again, as with another key, need not forecast again.
-
-    The owner is a recursion or a problem's snapshot, so an edit of the user's code replaces it.
-    """
-    known = _forecasts.setdefault(owner, {})
-    known[key] = found = known.pop(key, None) or make()
     if len(known) > _KEPT_FORECASTS:
         known.pop(next(iter(known)), None)
     return found
+
+
+def _predicted(plan: Plan, tracer: MethodTracer, allowed: float | None) -> Prediction:
+    problem, steps, batch_size = tracer.problem, plan.record_steps, plan.batch_size
+    if plan.method is None:
+        work = batch.typical_work(problem)
+        make = functools.partial(batch.batch_forecast, problem, steps, batch_size)
+    else:
+        dynamics = tracer.dynamics(plan.method, batch_size, plan.build, plan.settings)
+        work = dynamics.typical_work
+        make = functools.partial(extrapolate, dynamics, steps, allowed or MOST_WORK)
+    if allowed is not None and work > allowed:
+        return Prediction(why_not="It would take longer than the runs. Pass forecast=True.")
+    return Prediction(make())
 
 
 def with_network_forecast(result: MethodResult, plan: Plan, problem: Problem) -> MethodResult:

@@ -4,8 +4,7 @@ import math
 from collections.abc import Callable
 
 import numpy as np
-import scipy.optimize
-import scipy.stats
+import scipy  # which loads each subpackage at its first use
 
 Cost = Callable[[np.ndarray], float]
 CostWithGradient = Callable[[np.ndarray], tuple[float, np.ndarray]]

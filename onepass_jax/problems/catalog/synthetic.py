@@ -5,9 +5,8 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.integrate
+import scipy
 import scipy.special
-import scipy.stats
 from jax.tree_util import Partial
 from numpy.typing import ArrayLike
 
@@ -172,7 +171,7 @@ def quantile_regression(
     tau, std = check_number("quantile", quantile), check_number("noise_std", noise_std, above=0)
     if not 0 < tau < 1:
         raise InputError(f"quantile must be between 0 and 1, but is {tau}.")
-    h, z = _input_variances(eigenvalues), float(scipy.stats.norm.ppf(tau))
+    h, z = _input_variances(eigenvalues), float(scipy.special.ndtri(tau))
     root, sigma = _input_covariance(h, eigenvectors)
     w, start = vector("optimum", optimum, len(h)), vector("init", init, len(h))
     source = IndependentDraws(Partial(_sample_shifted, root, w, std, -std * z))

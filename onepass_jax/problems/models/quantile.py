@@ -4,7 +4,7 @@ import dataclasses
 import functools
 
 import numpy as np
-import scipy.stats
+import scipy
 
 from onepass_jax.problems.models.base import GradientModel, as_matrix, checked
 from onepass_jax.problems.truth import Truth

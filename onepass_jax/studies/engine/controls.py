@@ -20,7 +20,7 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from onepass_jax.core.arrays import PyTree
-from onepass_jax.core.compiling import jitted
+from onepass_jax.core.compiling import Needs, jitted
 from onepass_jax.core.runs_last import for_each_run, map_runs, shared, varying
 from onepass_jax.problems import Problem
 from onepass_jax.problems.truth import Truth
@@ -76,8 +76,12 @@ class ControlLane:
     truth: Truth
     record_steps: tuple[int, ...]
     first_step: int = 0
+    _anchors: dict[Any, Anchor] = dataclasses.field(default_factory=dict)  # on each device
 
     def begin(self, tile: Tile) -> State:
+        return jax.device_put(self.shapes(tile), tile.device)
+
+    def shapes(self, tile: Tile) -> State:
         dtype = jax.dtypes.canonicalize_dtype(np.float64)
         vectors = np.zeros((len(_POWERS), len(self.truth.optimum), tile.draws.runs), dtype)
         zeros = Sums(vectors, vectors, np.zeros((_PAIRS.shape[1], 2, tile.draws.runs), dtype))
@@ -86,23 +90,24 @@ class ControlLane:
     def advance(self, tile: Tile, state: State, segment: Segment) -> State:
         add, length = jitted(add_steps, "length", one_thread=True), tile.draws.block_steps
         for offset in range(segment.first // length * length, segment.last, length):
-            state = add(tile.objective, self._anchor, state, *segment, offset, length)
+            state = add(tile.objective, self._anchor_on(tile), state, *segment, offset, length)
         return state
 
     def observe(self, tile: Tile, state: State, step: int) -> Observation:
-        seen = jitted(read)(state)
-        return seen if tile.draws.accelerated else jax.device_get(seen)
+        return jitted(read, one_thread=True)(state)
 
-    def shapes(self, tile: Tile) -> State:
-        return self.begin(tile)
-
-    def lower(self, tile: Tile) -> Any:
-        arguments = tile.objective, self._anchor, self.begin(tile), tile.draws.block(0), 0, 0, 0
+    def compile(self, tile: Tile) -> Needs:
+        arguments = tile.objective, self._anchor_on(tile), *tile.blank_arguments(self), 0
         add = jitted(add_steps, "length", one_thread=True)
-        return add.lower(*arguments, tile.draws.block_steps)
+        return add.compile(*arguments, tile.draws.block_steps)
 
     def probe(self, tile: Tile) -> np.ndarray:
         return self.truth.optimum
+
+    def _anchor_on(self, tile: Tile) -> Anchor:
+        if tile.device not in self._anchors:
+            self._anchors[tile.device] = jax.device_put(self._anchor, tile.device)
+        return self._anchors[tile.device]
 
     @functools.cached_property
     def _anchor(self) -> Anchor:

@@ -139,13 +139,15 @@ class Draws(NamedTuple):
     def state_shapes(self) -> PyTree:
         return jitted(sequences.begin).eval_shape(self.sequence, self.key, self._run_ids)
 
+    def block_shapes(self) -> PyTree:
+        if self.sequence is None:
+            return jitted(draw, "shape", one_thread=True).eval_shape(*self._arguments(0))
+        arguments = self.sequence, self.state_shapes(), (self.block_steps, self.batch_size)
+        return jitted(go_on, "shape", one_thread=True).eval_shape(*arguments)[0]
+
     def blank_block(self) -> Any:
         """Zeros that take no memory, for a caller that needs only the shapes of a block."""
-        if self.sequence is None:
-            shapes = jitted(draw, "shape", one_thread=True).eval_shape(*self._arguments(0))
-        else:
-            arguments = self.sequence, self.state_shapes(), (self.block_steps, self.batch_size)
-            shapes = jitted(go_on, "shape", one_thread=True).eval_shape(*arguments)[0]
+        shapes = self.block_shapes()
         return jax.tree.map(lambda x: np.broadcast_to(np.zeros((), x.dtype), x.shape), shapes)
 
     def batch_shapes(self) -> PyTree:

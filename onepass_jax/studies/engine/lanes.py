@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from onepass_jax.core.compiling import jitted
+from onepass_jax.core.compiling import Needs, jitted
 from onepass_jax.problems import Problem
 from onepass_jax.problems.parameters import flatten
 from onepass_jax.problems.truth import Truth
@@ -23,8 +23,8 @@ from onepass_jax.studies.engine.one_run import Objective
 from onepass_jax.studies.engine.stepping import Build
 from onepass_jax.theory.derivatives import as_partial
 
-# What is recorded of a tile at one step: arrays of shape (runs, d). Those of an accelerator stay on
-# it until `tiles.fetch`.
+# What is recorded of a tile at one step: arrays of shape (runs, d). They stay on the device until
+# `tiles.fetch`, so that the host need not wait for them.
 Observation = dict[str, np.ndarray | jax.Array]
 
 # The steps in an accelerator's loops. Each length is compiled. The long one makes few calls, and
@@ -42,6 +42,22 @@ class Tile:
     draws: Draws
     objective: Objective
     device: Any
+
+    def placed(self, shapes: Any) -> Any:
+        """These shapes on the device. JAX compiles again for arrays that are placed otherwise."""
+        sharding = jax.sharding.SingleDeviceSharding(self.device)
+
+        def place(leaf: Any) -> jax.ShapeDtypeStruct:
+            kind = leaf if isinstance(leaf, jax.ShapeDtypeStruct) else jax.typeof(leaf)
+            return jax.ShapeDtypeStruct(
+                kind.shape, kind.dtype, sharding=sharding, weak_type=kind.weak_type
+            )
+
+        return jax.tree.map(place, shapes)
+
+    def blank_arguments(self, lane: "Lane") -> tuple[Any, ...]:
+        """The shapes of a state and a segment, for compiling `advance`."""
+        return *self.placed((lane.shapes(self), self.draws.block_shapes())), 0, 0
 
 
 class Lane(Protocol):
@@ -64,8 +80,8 @@ class Lane(Protocol):
     def shapes(self, tile: Tile) -> Any:
         """The shapes and dtypes of the state."""
 
-    def lower(self, tile: Tile) -> Any:
-        """`advance` on a CPU, lowered."""
+    def compile(self, tile: Tile) -> Needs:
+        """Compile `advance` for a CPU."""
 
     def probe(self, tile: Tile) -> np.ndarray:
         """Numbers that differ if the method does, in rows of like size."""
@@ -97,18 +113,15 @@ class TransformLane:
 
     def observe(self, tile: Tile, state: Any, step: int) -> Observation:
         observe = jitted(stepping.observe, "build", "runs", "level")
-        seen = observe(self.build, self.settings, state, tile.draws.runs, self.level)
-        return {
-            name: (x if tile.draws.accelerated else np.asarray(x)).T for name, x in seen.items()
-        }
+        return observe(self.build, self.settings, state, tile.draws.runs, self.level)
 
     def shapes(self, tile: Tile) -> Any:
         start = np.zeros((self.problem.size, tile.draws.runs)) if self.first_step else None
         return jitted(stepping.begin, "build").eval_shape(*self._begin_arguments(tile, start))
 
-    def lower(self, tile: Tile) -> Any:
-        method, block = (self.build, self.settings, tile.objective), tile.draws.block(0)
-        return jitted(stepping.advance, "build").lower(*method, self.shapes(tile), block, 0, 0)
+    def compile(self, tile: Tile) -> Needs:
+        method = self.build, self.settings, tile.objective
+        return jitted(stepping.advance, "build").compile(*method, *tile.blank_arguments(self))
 
     def probe(self, tile: Tile) -> np.ndarray:
         """A transform is opaque, so see where a few steps lead with its counters at 0, 1, 2, 4…"""
@@ -118,7 +131,7 @@ class TransformLane:
         for count in PROBED_COUNTS:
             state = jax.tree.map(functools.partial(_with_count, count), start)
             seen = self.observe(tile, self.advance(tile, state, segment), count)
-            rows.append(np.concatenate([array[:2].ravel() for array in seen.values()]))
+            rows.append(np.concatenate([np.asarray(x)[:2].ravel() for x in seen.values()]))
         return np.array(rows)
 
     def _begin_arguments(self, tile: Tile, start: Any) -> tuple[Any, ...]:
@@ -154,7 +167,7 @@ class BatchLane:
     first_step: int = 0
 
     def begin(self, tile: Tile) -> Any:
-        return empirical.Sums.zeros(tile.draws.runs, self.problem.size)
+        return jax.device_put(self.shapes(tile), tile.device)
 
     def advance(self, tile: Tile, state: Any, segment: Segment) -> Any:
         if not tile.draws.accelerated:
@@ -173,11 +186,12 @@ class BatchLane:
         return {"estimate": optima}
 
     def shapes(self, tile: Tile) -> Any:
-        return self.begin(tile)
+        return empirical.Sums.zeros(tile.draws.runs, self.problem.size)
 
-    def lower(self, tile: Tile) -> Any:
-        arguments = tile.objective, self.begin(tile), self._optima(tile), tile.draws.block(0), 0, 0
-        return jitted(empirical.add_segment).lower(*arguments)
+    def compile(self, tile: Tile) -> Needs:
+        state, *segment = tile.blank_arguments(self)
+        add = jitted(empirical.add_segment)
+        return add.compile(tile.objective, state, self._optima(tile), *segment)
 
     def probe(self, tile: Tile) -> np.ndarray:
         return self.truth.optimum

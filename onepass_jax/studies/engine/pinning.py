@@ -25,6 +25,10 @@ class PinnedBuild(NamedTuple):
 
     apply_to_build: tracing.Pinned
 
+    @property
+    def digest(self) -> str:
+        return self.apply_to_build.digest
+
     def __call__(self, /, **settings: Any) -> Method:
         method = as_method(self.apply_to_build(lambda build: build(**settings)))
         tx, estimate = with_keywords(method.transform), method.estimate

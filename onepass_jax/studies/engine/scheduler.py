@@ -23,7 +23,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -40,6 +40,8 @@ from onepass_jax.studies.engine.lanes import Lane, Observation, Tile
 from onepass_jax.studies.engine.measuring.recording import Recording
 from onepass_jax.studies.engine.measuring.statistics import Tally
 from onepass_jax.studies.engine.one_run import Objective
+
+T = TypeVar("T")
 
 # A CPU is fastest on what fits its cache. An accelerator needs many runs to keep it busy.
 _ACCELERATOR_BLOCKS = 256
@@ -202,7 +204,7 @@ class Engine:
         show = progress if hosts.is_first_process() else False
         steps = self._horizon * sum(map(self._counted, mine))
         bar = progress_bar(steps, description=self.problem.name, unit=" steps", show=show)
-        stop, lock, x64 = threading.Event(), threading.Lock(), jax.enable_x64.value
+        stop, lock, on_device = threading.Event(), threading.Lock(), _in_callers_mode()
 
         def work(tile: Tile) -> list[Tally]:
             shown = 0
@@ -213,8 +215,7 @@ class Engine:
                     bar.update(self._counted(tile) * (step - shown))
                 shown = step
 
-            with jax.enable_x64(x64), jax.default_device(tile.device):  # both are thread-local
-                return self._run_tile(tile, checkpoint, stop, report)
+            return on_device(tile, lambda: self._run_tile(tile, checkpoint, stop, report))
 
         with bar, concurrent.futures.ThreadPoolExecutor(threads) as pool:
             try:
@@ -280,13 +281,25 @@ class Engine:
         """Compile what threads share, and say how many tiles to run at once."""
         if tile.draws.accelerated:
             return jax.local_device_count()
-        with jax.default_device(tile.device):
-            programs = [lane.lower(tile) for lane in self.lanes]
-        # Once, here, and not in each thread.
-        usage = [program.compile().memory_analysis() for program in programs]
-        self.check_memory(max(each.temp_size_in_bytes for each in usage))
+        on_device, compilers = _in_callers_mode(), (lane.compile for lane in self.lanes)
+        with concurrent.futures.ThreadPoolExecutor(cores()) as pool:
+            drawn = pool.submit(on_device, tile, lambda: tile.draws.block(0))
+            needs = list(pool.map(lambda each: on_device(tile, lambda: each(tile)), compilers))
+            drawn.result()
+        self.check_memory(max(each.temporary_bytes for each in needs))
         # Two threads in batched LAPACK calls can deadlock (seen on jax 0.10.2).
-        return 1 if any("lapack" in each.as_text() for each in programs) else cores()
+        return 1 if any(each.calls_lapack for each in needs) else cores()
+
+
+def _in_callers_mode() -> Callable[[Tile, Callable[[], T]], T]:
+    """Does work on a tile's device from any thread. JAX keeps both settings for each thread."""
+    x64 = jax.enable_x64.value
+
+    def on_device(tile: Tile, work: Callable[[], T]) -> T:
+        with jax.enable_x64(x64), jax.default_device(tile.device):
+            return work()
+
+    return on_device
 
 
 def _cut(blocks: int, width: int, saved: Sequence[range]) -> Iterator[np.ndarray]:

@@ -122,10 +122,11 @@ def advance_fixed(
 def observe(
     build: Build, settings: Any, carry: Any, runs: int, level: float
 ) -> dict[str, jax.Array]:
-    """What is recorded of each run, as arrays of shape (d, runs)."""
+    """What is recorded of each run, as arrays of shape (runs, d)."""
     of_one_run = functools.partial(one_run.observe, as_method(build(**settings)), level)
     with jax.default_matmul_precision("highest"):
-        return for_each_run(map_runs(of_one_run, runs, *carry), runs)
+        seen = for_each_run(map_runs(of_one_run, runs, *carry), runs)
+    return jax.tree.map(jnp.transpose, seen)
 
 
 def _next_carry(tx: Any, objective: Objective, block: Any, index: Any, old: Any) -> Any:

@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 import jax
 import numpy as np
 
-from onepass_jax.core.compiling import jitted
+from onepass_jax.core.compiling import Needs, jitted
 from onepass_jax.core.errors import OnePassWarning
 from onepass_jax.core.runs_last import is_value
 from onepass_jax.studies.engine import scheduler
@@ -40,12 +40,10 @@ class FusedLane(TransformLane):
         method = self.build, self.settings, tile.objective
         return advance(*method, state, *segment, launch.architecture_of(tile.device))
 
-    def lower(self, tile: Tile) -> Any:
-        arguments = self.build, self.settings, tile.objective, self.shapes(tile)
+    def compile(self, tile: Tile) -> Needs:
+        arguments = self.build, self.settings, tile.objective, *tile.blank_arguments(self)
         advance = jitted(kernel.advance, "build", "architecture")
-        return advance.lower(
-            *arguments, tile.draws.block(0), 0, 0, launch.architecture_of(tile.device)
-        )
+        return advance.compile(*arguments, launch.architecture_of(tile.device))
 
 
 def fuse(lanes: Mapping[str, Lane], tile: Tile) -> list[Lane]:
