@@ -58,12 +58,14 @@ def normal(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     # By way of signed integers, as only those have a vector conversion on every CPU.
     uniform = ((first >> 1).astype(jnp.int32).astype(float) + 0.5) * 2.0**-31
     angle = (second.astype(jnp.int32).astype(float) + 0.5) * (math.pi * 2.0**-32)
-    radius = jnp.sqrt(-2 * jnp.log(uniform))
-    cosine = jnp.where(first & 1, 1, -1) * _sine(math.pi / 2 - abs(angle))  # on either half circle
-    # A fused loop has one output. Two arrays, or no barriers, and XLA would hash a pair twice.
-    points = jax.lax.optimization_barrier(jax.lax.complex(radius * cosine, radius * _sine(angle)))
-    numbers = jax.lax.optimization_barrier(jnp.stack([points.real, points.imag]))
-    return numbers.ravel()[:size].reshape(shape)
+    signed = jnp.where(first & 1, uniform, -uniform)  # the sign picks a half of the circle
+    # The barriers make three short loops, whose turns a CPU can overlap. A loop has one output,
+    # so a complex number carries both halves of the hash, or XLA would compute it twice.
+    both = jax.lax.optimization_barrier(jax.lax.complex(signed, angle))
+    radius = jnp.copysign(jnp.sqrt(-2 * jnp.log(abs(both.real))), both.real)
+    radius, angle = jax.lax.optimization_barrier(radius), both.imag
+    numbers = jnp.stack([radius * _sine(math.pi / 2 - abs(angle)), abs(radius) * _sine(angle)])
+    return jax.lax.optimization_barrier(numbers).ravel()[:size].reshape(shape)
 
 
 def sample_each(

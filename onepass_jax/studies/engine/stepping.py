@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax.flatten_util import ravel_pytree
 
+from onepass_jax.core.one_kernel import in_one_kernel
 from onepass_jax.core.runs_last import (
     Value,
     for_each_run,
@@ -78,10 +79,13 @@ def advance(
 ) -> Any:
     """Take the steps `first` to `last` (excluded) of a block."""
     tx = as_method(build(**settings)).transform
+
+    def steps(objective: Objective, carry: Any, block: Any, first: Any, last: Any) -> Any:
+        body = functools.partial(_next_carry, tx, objective, block)
+        return jax.lax.fori_loop(first, last, body, carry)
+
     if not any(map(_is_large_matrix, jax.tree.leaves(carry, is_leaf=is_value))):
-        return jax.lax.fori_loop(
-            first, last, functools.partial(_next_carry, tx, objective, block), carry
-        )
+        return in_one_kernel(steps, objective, carry, block, first, last)
 
     def steps_of_one_run(carry: Any, own_block: Any) -> Any:
         def body(index: jax.Array, old: Any) -> Any:
