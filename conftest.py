@@ -75,6 +75,22 @@ def x64():
         yield
 
 
+@pytest.fixture
+def compiled():
+    """The names of the programs that XLA has been asked for so far, by any thread."""
+    import jax
+
+    names = []
+
+    def listen(event, _, fun_name="", **__):
+        if event.endswith("backend_compile_duration"):
+            names.append(fun_name.removeprefix("jit(").removesuffix(")"))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield names
+    jax.monitoring.unregister_event_duration_listener(listen)
+
+
 class Outcome(NamedTuple):
     status: int
     stdout: str

@@ -1,14 +1,17 @@
 """`onepass verify`: study the standard methods, print their verdicts, and draw the figure."""
 
+import contextlib
 import dataclasses
+import functools
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, cast
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, cast
 
 import typer
 
+from onepass_jax.cli import fixed_costs
 from onepass_jax.core.errors import InputError, check_choice, check_count
 
 if TYPE_CHECKING:
@@ -80,33 +83,75 @@ def verify(
     if not 0 <= seed < 2**32:
         raise InputError(f"--seed must be from 0 to {2**32 - 1}, but is {seed}.")
 
-    import jax
-
+    request = _Request(seed, runs, steps, chosen, checkpoint, out)
     _join_hosts(distributed, coordinator, num_processes, process_id)
-    from onepass_jax.studies import study
-
-    if data is None:
-        problems = dict(_named_problems(names))
-    else:
-        problems = {"data": _file_problem(data, loss, l2 or 0.0, target, scale)}
-    reports = jax.process_index() == 0
-    if reports:
-        out.mkdir(parents=True, exist_ok=True)  # before the work, so that a bad folder costs none
     results = []
-    for name, each in problems.items():
-        folder = checkpoint and checkpoint / name
-        key = jax.random.key(seed)
-        methods = None if steps or name not in _SLOW_TO_AVERAGE else _with_long_average(each)
-        results.append(
-            study(each, methods, key=key, runs=runs, steps=steps, checkpoint=folder, engine=chosen)
-        )
-        results[-1].save(out / f"{name}.npz")
-        if reports and not as_json:
-            typer.echo(f"{results[-1].summary()}\n")
-    if reports:
-        _draw_and_conclude(results, out / "verify.png", as_json)
+    with contextlib.ExitStack() as stack:
+        import jax
+
+        is_done: dict[str, Callable[[], bool]] = {}
+        if data is None:
+            fixed_costs.dispatch_in_place()
+        is_default = not (problem or data or runs or steps or checkpoint)
+        if is_default and jax.default_backend() == "cpu" and jax.process_count() == 1:
+            work = functools.partial(request.study, names[-1], progress=False)
+            is_done[names[-1]] = stack.enter_context(fixed_costs.in_second_process(work))
+        if data is None:
+            stack.enter_context(fixed_costs.on_small_arrays())
+        from onepass_jax.studies import StudyResult
+
+        given = None if data is None else _file_problem(data, loss, l2 or 0.0, target, scale)
+        reports = jax.process_index() == 0
+        if reports:
+            out.mkdir(parents=True, exist_ok=True)  # before the work, so a bad folder costs none
+        for name in dict.fromkeys(names) if data is None else ["data"]:
+            is_saved = name in is_done and is_done[name]()
+            results.append(
+                StudyResult.load(request.path(name)) if is_saved else request.study(name, given)
+            )
+            if reports and not as_json:
+                typer.echo(f"{results[-1].summary()}\n")
+        if reports:
+            _draw_and_conclude(results, out / "verify.png", as_json)
     if not all(result.passed for result in results):
         raise typer.Exit(1)
+
+
+class _Request(NamedTuple):
+    """What the studies of one command share."""
+
+    seed: int
+    runs: int | None
+    steps: int | None
+    engine: Literal["xla", "fused"]
+    checkpoint: Path | None
+    out: Path
+
+    def path(self, name: str) -> Path:
+        return self.out / f"{name}.npz"
+
+    def study(
+        self, name: str, problem: "Problem | None" = None, progress: bool | None = None
+    ) -> "StudyResult":
+        """Study the problem, or else the one of this name, and save the result."""
+        import jax
+
+        from onepass_jax.studies import study
+
+        problem = problem or _named_problem(name)
+        is_long = name in _SLOW_TO_AVERAGE and not self.steps
+        result = study(
+            problem,
+            _with_long_average(problem) if is_long else None,
+            key=jax.random.key(self.seed),
+            runs=self.runs,
+            steps=self.steps,
+            checkpoint=self.checkpoint and self.checkpoint / name,
+            progress=progress,
+            engine=self.engine,
+        )
+        result.save(self.path(name))
+        return result
 
 
 def _with_long_average(problem: "Problem") -> dict[str, Any]:
@@ -155,14 +200,14 @@ def _draw_and_conclude(results: list["StudyResult"], path: Path, as_json: bool) 
     typer.echo(json.dumps(report, allow_nan=False) if as_json else f"Figure: {path}")
 
 
-def _named_problems(names: list[str]) -> Iterator[tuple[str, "Problem"]]:
+def _named_problem(name: str) -> "Problem":
     import numpy as np
 
     from onepass_jax import problems
 
     spectrum = np.geomspace(1, 0.1, 10)
     slope = np.eye(10)[-1] / np.sqrt(spectrum[-1])
-    makers = {
+    makers: dict[str, Callable[[], Problem]] = {
         "gaussian": lambda: problems.gaussian_regression(spectrum),
         "randhie": problems.randhie,
         "mean": lambda: problems.gaussian_mean(np.ones(10)),
@@ -172,7 +217,7 @@ def _named_problems(names: list[str]) -> Iterator[tuple[str, "Problem"]]:
         "logistic": lambda: problems.logistic_regression(spectrum),
         "randhie-poisson": lambda: problems.randhie(loss="poisson"),
     }
-    return ((name, makers[name]()) for name in names)
+    return makers[name]()
 
 
 def _file_problem(

@@ -162,7 +162,7 @@ class _Jitted:
         known, key = self._program(arguments).needs, (jax.enable_x64.value, self._use(arguments))
         if key not in known:
             lowered = self.lower(*arguments)
-            usage = lowered.compile().memory_analysis()
+            usage: Any = lowered.compile().memory_analysis()
             known[key] = Needs(usage.temp_size_in_bytes, "lapack" in lowered.as_text())
         return known[key]
 

@@ -18,10 +18,10 @@ _DTYPES = frozenset(["bool", "int32", "int64", "uint32", "float32", "float64"])
 # Anything else might need XLA's runtime, as a sort or a callback does, which a kernel cannot call.
 _OPERATIONS = frozenset(
     ["abs", "add", "add_any", "and", "broadcast_in_dim", "ceil", "clamp", "concatenate",
-     "convert_element_type", "copy", "cos", "custom_jvp_call", "div", "dynamic_slice",
-     "dynamic_update_slice", "eq", "exp", "expm1", "floor", "ge", "gt", "integer_pow", "iota",
-     "is_finite", "jit", "le", "log", "log1p", "logistic", "lt", "max", "min", "mul", "ne", "neg",
-     "not", "or", "pad", "pow", "reduce_and", "reduce_max", "reduce_min", "reduce_or",
+     "convert_element_type", "copy", "cos", "cumsum", "custom_jvp_call", "div", "dynamic_slice",
+     "dynamic_update_slice", "eq", "exp", "expm1", "floor", "gather", "ge", "gt", "integer_pow",
+     "iota", "is_finite", "jit", "le", "log", "log1p", "logistic", "lt", "max", "min", "mul", "ne",
+     "neg", "not", "or", "pad", "pow", "reduce_and", "reduce_max", "reduce_min", "reduce_or",
      "reduce_sum", "rem", "reshape", "rsqrt", "scan", "select_n", "sign", "sin", "slice", "split",
      "sqrt", "square", "squeeze", "stack", "stop_gradient", "sub", "tanh", "transpose", "while"]
 )  # fmt: skip

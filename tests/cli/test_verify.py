@@ -1,11 +1,15 @@
+import functools
 import json
+import os
 import subprocess
 import sys
+import time
 
 import numpy as np
 import pytest
 
 import onepass_jax as op
+from onepass_jax.cli.fixed_costs import in_second_process
 
 STANDARD = ["sgd", "asgd", "newton", "natural_gradient", "batch"]
 
@@ -74,6 +78,18 @@ def test_bad_input_has_status_2(onepass, tmp_path, arguments, message):
     outcome = onepass("verify", *arguments)
     assert (outcome.status, outcome.stdout) == (2, "")
     assert message in outcome.stderr
+
+
+@pytest.mark.slow
+def test_a_second_process_reports_only_success_and_ends_with_the_first(tmp_path, capfd):
+    make_folder = functools.partial(os.mkdir, tmp_path / "made")
+    for expected in True, False:  # the folder exists the second time
+        with in_second_process(make_folder) as has_succeeded:
+            assert has_succeeded() == expected
+    with in_second_process(functools.partial(time.sleep, 10**4)):
+        pass
+    assert (tmp_path / "made").is_dir()
+    assert capfd.readouterr() == ("", "")
 
 
 def test_help_loads_neither_jax_nor_numba():

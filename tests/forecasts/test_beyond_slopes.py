@@ -70,6 +70,7 @@ def test_a_recursion_that_starts_itself_is_within_twelve_per_cent(problem, tx, b
         pytest.param(ROTATED, op.proximal(0.1), id="proximal"),
         pytest.param(LOGISTIC, op.Method(op.newton(t0=100), warm_start=100), id="warm start"),
         pytest.param(op.problems.randhie(), "newton", id="newton"),
+        pytest.param(LOGISTIC, op.natural_gradient("empirical"), id="empirical Fisher"),
     ],
 )
 def test_a_second_order_method_is_within_five_per_cent(problem, method):

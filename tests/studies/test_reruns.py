@@ -1,6 +1,5 @@
 """A study that is run again follows any edit, and without one it compiles nothing."""
 
-import logging
 from typing import NamedTuple
 
 import jax
@@ -76,13 +75,13 @@ def test_an_edit_between_two_studies_is_followed(where, way):
         assert run(*arguments) == after_three_steps(gain)
 
 
-def test_an_equal_method_compiles_nothing_and_does_not_inherit_later_edits(caplog):
+def test_an_equal_method_compiles_nothing_and_does_not_inherit_later_edits(compiled):
     cell = Cell()
     run(optax.sgd(cell.attribute), lambda w: w)
     cell.edit(0.4)
-    with jax.log_compiles(), caplog.at_level(logging.WARNING):
-        assert run(optax.sgd(lambda count: 0.1), lambda w: w) == after_three_steps(0.1)
-    assert not [line for line in caplog.messages if "Compiling" in line]
+    compiled.clear()
+    assert run(optax.sgd(lambda count: 0.1), lambda w: w) == after_three_steps(0.1)
+    assert not compiled
 
 
 @slow

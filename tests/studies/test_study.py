@@ -1,4 +1,3 @@
-import logging
 import subprocess
 import sys
 
@@ -122,14 +121,13 @@ def test_a_constant_that_is_20_per_cent_off_does_not_pass():
 
 
 @pytest.mark.slow
-def test_a_sweep_equals_separate_methods_and_compiles_once(caplog):
+def test_a_sweep_equals_separate_methods_and_compiles_once(compiled):
     def factory(gain, start):
         return op.Method.asgd(gain, start=start)
 
-    with jax.log_compiles(), caplog.at_level(logging.WARNING):
-        swept = {"a": op.sweep(factory, gain=[0.05, 0.1], start=[0, 20])}
-        result = op.study(SMALL, swept, runs=10, steps=50, key=KEY, forecast=False)
-    assert sum("Compiling jit(advance)" in line for line in caplog.messages) == 1
+    swept = {"a": op.sweep(factory, gain=[0.05, 0.1], start=[0, 20])}
+    result = op.study(SMALL, swept, runs=10, steps=50, key=KEY, forecast=False)
+    assert compiled.count("advance") == 1
     alone = op.study(SMALL, {"a": factory(0.05, 20)}, runs=10, steps=50, key=KEY, forecast=False)[
         "a"
     ]
@@ -137,15 +135,22 @@ def test_a_sweep_equals_separate_methods_and_compiles_once(caplog):
     assert len(result.to_pandas().groupby(["gain", "start"])) == 4
 
 
+def test_each_program_of_a_study_is_compiled_once(compiled):
+    problem = op.problems.gaussian_regression(np.linspace(1, 2, 7))  # of no other test's size
+    op.study(problem, {"a": ASGD, "b": "batch"}, runs=256, steps=300, key=KEY, forecast=False)
+    names = "draw", "begin", "advance", "observe", "add_segment", "add_steps", "read"
+    assert {name: compiled.count(name) for name in names} == dict.fromkeys(names, 1)
+
+
 @pytest.mark.slow
-def test_repeating_a_study_compiles_nothing(caplog):
+def test_repeating_a_study_compiles_nothing(compiled):
     op.study(SMALL, runs=64, steps=200, key=KEY)
     op.study(SMALL, {"a": ASGD}, runs=64, steps=200, key=KEY)
     other_key = jax.random.key(1)
-    with jax.log_compiles(), caplog.at_level(logging.WARNING):
-        op.study(SMALL, runs=200, steps=300, key=other_key)
-        op.study(SMALL, {"b": ASGD}, runs=200, steps=300, key=other_key)
-    assert not [line[:60] for line in caplog.messages if "Compiling" in line]
+    compiled.clear()
+    op.study(SMALL, runs=200, steps=300, key=other_key)
+    op.study(SMALL, {"b": ASGD}, runs=200, steps=300, key=other_key)
+    assert not compiled
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,7 @@ from jax.flatten_util import ravel_pytree
 
 from onepass_jax.core.arrays import PyTree
 from onepass_jax.core.compiling import Needs, jitted
+from onepass_jax.core.one_kernel import in_one_kernel
 from onepass_jax.core.runs_last import for_each_run, map_runs, shared, varying
 from onepass_jax.problems import Problem
 from onepass_jax.problems.truth import Truth
@@ -132,34 +133,44 @@ def add_steps(
     batch_size, runs = jax.tree.leaves(block)[0].shape[-2:]
     most = max(1, _EXAMPLES_PER_GROUP // batch_size)
     width = max(steps for steps in range(1, most + 1) if length % steps == 0)
-    dtype, ends = state.sums.squares.dtype, offset + jnp.arange(width - 1, length, width)
-    counted = (first <= ends) & (ends < last)
-    groups = state.groups + jnp.sum(counted, dtype=jnp.int32)
-    numbers = state.groups + jnp.cumsum(counted, dtype=jnp.int32)
-    shares = jnp.append(numbers, state.groups).astype(dtype) / jnp.maximum(groups, 1).astype(dtype)
-    powers = jnp.stack([shares**power for power in _POWERS])
-    weights, decay = powers[:, :-1] * counted, powers[:, -1, None, None]
-
+    dtype, ends = state.sums.squares.dtype, np.arange(width - 1, length, width)
+    groups, weights, decays = in_one_kernel(_weights, state, ends, first, last, offset)
     with jax.default_matmul_precision("highest"):
         gradients = _gradients(objective, anchor.optimum, block).astype(dtype)
         gradients = gradients.reshape(-1, len(ends), width, runs).mean(axis=2)
         influences = _times(anchor.inverse, gradients)
         squares = jnp.stack([jnp.sum(influences * x, axis=0) for x in (influences, gradients)])
-    added = Sums(
-        _weighted(weights, gradients),
-        _weighted(weights, influences),
-        _weighted(weights[_PAIRS[0]] * weights[_PAIRS[1]], squares),
-    )
-    decays = Sums(decay, decay, decay[_PAIRS[0]] * decay[_PAIRS[1]])
+    added = jax.tree.map(_weighted, weights, Sums(gradients, influences, squares))
+    return State(groups, *in_one_kernel(_compensated, state, decays, added))
+
+
+def _weights(state: State, ends: Any, first: Any, last: Any, offset: Any) -> tuple[Any, Sums, Sums]:
+    """The new count of groups, the weights of a block's, and the factors of the sums so far."""
+    dtype, counted = state.sums.squares.dtype, (first <= offset + ends) & (offset + ends < last)
+    groups = state.groups + jnp.sum(counted, dtype=jnp.int32)
+    numbers = state.groups + jnp.cumsum(counted, dtype=jnp.int32)
+    shares = jnp.append(numbers, state.groups).astype(dtype) / jnp.maximum(groups, 1).astype(dtype)
+    powers = jnp.stack([shares**power for power in _POWERS])
+    both = powers[:, :-1] * counted, powers[:, -1, None, None]
+    weights, decays = (Sums(x, x, x[_PAIRS[0]] * x[_PAIRS[1]]) for x in both)
+    return groups, weights, decays
+
+
+def _compensated(state: State, decays: Sums, added: Sums) -> tuple[Sums, Sums]:
+    """The new sums, and their roundoff."""
     kept = jax.tree.map(jnp.multiply, decays, state.sums)
     moves = jax.tree.map(jnp.add, added, state.roundoff)
     sums = jax.tree.map(jnp.add, kept, moves)
     roundoff = jax.tree.map(lambda move, new, old: move - (new - old), moves, sums, kept)
-    return State(groups, sums, roundoff)
+    return sums, roundoff
 
 
 def read(state: State) -> dict[str, jax.Array]:
     """The mean of the aᵢ and the controls, with the runs first."""
+    return in_one_kernel(_read, state)
+
+
+def _read(state: State) -> dict[str, jax.Array]:
     gradients, influences, squares = state.sums
     left, count = influences[_PAIRS[0]], jnp.maximum(state.groups, 1).astype(squares.dtype)
     products = [jnp.sum(left * right[_PAIRS[1]], axis=1) for right in (influences, gradients)]

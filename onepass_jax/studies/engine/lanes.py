@@ -45,7 +45,7 @@ class Tile:
 
     def placed(self, shapes: Any) -> Any:
         """These shapes on the device. JAX compiles again for arrays that are placed otherwise."""
-        sharding = jax.sharding.SingleDeviceSharding(self.device)
+        sharding = jax.tree.leaves(self.objective)[0].sharding
 
         def place(leaf: Any) -> jax.ShapeDtypeStruct:
             kind = leaf if isinstance(leaf, jax.ShapeDtypeStruct) else jax.typeof(leaf)
