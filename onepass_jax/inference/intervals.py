@@ -19,7 +19,7 @@ from onepass_jax.transforms.arguments import (
 from onepass_jax.transforms.averaging import AverageState
 from onepass_jax.transforms.keywords import with_keywords
 from onepass_jax.transforms.read_out import estimate_of, iterate_of
-from onepass_jax.transforms.states import find_states, unboxed
+from onepass_jax.transforms.states import find_states, require_last_in_chains, unboxed
 
 
 class Statistics(Protocol):
@@ -176,6 +176,7 @@ def _interval_state(state: optax.OptState) -> IntervalState:
             f"This state holds {len(found)} interval estimators. Wrap the optimiser in exactly one "
             "of op.inference.plug_in, random_scaling, batch_means and bootstrap."
         )
+    require_last_in_chains(state, IntervalState, "the interval estimator")
     return unboxed(found[0])
 
 

@@ -18,7 +18,13 @@ from onepass_jax.transforms.arguments import (
 from onepass_jax.transforms.keywords import with_keywords
 from onepass_jax.transforms.roundoff import RoundoffState, carry_roundoff
 from onepass_jax.transforms.running_mean import RunningMean
-from onepass_jax.transforms.states import find_states, is_masked, shaped_like, unboxed
+from onepass_jax.transforms.states import (
+    find_states,
+    is_masked,
+    require_last_in_chains,
+    shaped_like,
+    unboxed,
+)
 
 
 class AverageState(NamedTuple):
@@ -46,10 +52,10 @@ def averaged(
     .. math:: \bar w_t = \bar w_{t-1} + \mu_t (w_t - \bar w_{t-1}), \qquad
         \mu_t = \frac{\gamma + 1}{\max(1, t - s) + \gamma}
 
-    Read the mean with `averaged_params`. The wrapper must see the final update, so put it around
-    a whole chain; but put it inside `optax.MultiSteps` and `optax.apply_if_finite`, or it counts
-    the steps that they skip. For half-precision parameters the mean is kept in float32, and steps
-    too small to move them are saved up until they do.
+    Read the mean with `averaged_params`. The wrapper must see the final update, so its mean is
+    refused if other links of a chain follow it. Put it inside `optax.MultiSteps` and
+    `optax.apply_if_finite`, or it counts the steps that they skip. For half-precision parameters
+    the mean is kept in float32, and steps too small to move them are saved up until they do.
 
     The mean carries its rounding error along, so that it stays right in float32.
 
@@ -140,6 +146,7 @@ def averaged_params(state: optax.OptState, params: optax.Params | None = None) -
     averages = [unboxed(found.average.value) for found in find_states(state, AverageState)]
     if not averages:
         raise InputError("This state holds no average. Wrap the optimiser: op.averaged(tx).")
+    require_last_in_chains(state, AverageState, "op.averaged")
     if params is None:
         return jax.tree.map(_sole_average, *averages, is_leaf=is_masked)
     if isinstance(params, optax.LookaheadParams) and not isinstance(averages[0], type(params)):

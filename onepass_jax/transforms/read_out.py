@@ -18,7 +18,12 @@ from optax.contrib import MechanicState, SAMState, ScheduleFreeState
 
 from onepass_jax.core.errors import InputError
 from onepass_jax.transforms.averaging import AverageState
-from onepass_jax.transforms.states import find_states, is_masked, shaped_like
+from onepass_jax.transforms.states import (
+    find_states,
+    is_masked,
+    require_last_in_chains,
+    shaped_like,
+)
 
 _NAMES: dict[type, str] = {
     AverageState: "op.averaged",
@@ -75,7 +80,9 @@ def estimate_of(state: optax.OptState, params: optax.Params) -> optax.Params:
             _refuse(parts[makers[0]], "beside", parts[makers[1]])
         return offers[makers[0]] if makers else now
 
-    return jax.tree.map(choose, iterate, *(_offer(part, iterate) for part in parts))
+    estimate = jax.tree.map(choose, iterate, *(_offer(part, iterate) for part in parts))
+    require_last_in_chains(state, AverageState, _NAMES[AverageState])
+    return estimate
 
 
 def _parts(state: optax.OptState) -> list[Any]:

@@ -1,5 +1,6 @@
 """Looking inside a nested optimiser state: its parts of some kind, and its random keys."""
 
+import collections
 import contextlib
 import sys
 from typing import Any, TypeVar
@@ -22,6 +23,29 @@ def find_states(state: optax.OptState, kind: type[State] | tuple[type[State], ..
     """The outermost states of this kind in a nested optimiser state."""
     nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, kind))
     return [node for node in nodes if isinstance(node, kind)]
+
+
+def require_last_in_chains(state: optax.OptState, kind: type, name: str) -> None:
+    """Refuse a wrapper of iterates that a later link of a chain follows, as it saw other iterates.
+
+    Links that each have a mask are taken to move different parameters.
+    """
+
+    def is_chain(node: object) -> bool:
+        return type(node) in (tuple, collections.OrderedDict)  # the second is of `named_chain`
+
+    for chain in filter(is_chain, jax.tree.leaves(state, is_leaf=is_chain)):
+        links = list(chain.values() if isinstance(chain, dict) else chain)
+        for i, link in enumerate(links):
+            later = [each for each in links[i + 1 :] if isinstance(each, tuple) or is_chain(each)]
+            are_apart = all(isinstance(each, optax.MaskedState) for each in [link, *later])
+            if later and not are_apart and find_states(link, kind):
+                raise InputError(
+                    f"Other links follow {name} in a chain, so it has not seen the true iterates. "
+                    "Put it around the whole chain. If those links change no update, read only "
+                    "its own part of the state, such as state[0]."
+                )
+            require_last_in_chains(link, kind, name)
 
 
 def unboxed(tree: PyTree) -> PyTree:

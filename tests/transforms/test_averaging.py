@@ -7,6 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import onepass_jax as op
+from onepass_jax.inference.intervals import IntervalState
+from onepass_jax.transforms import read_out
+from onepass_jax.transforms.states import find_states
 
 
 @jax.jit
@@ -64,6 +67,39 @@ def test_gains_in_float64_up_to_the_last_count(schedule, formula, x64):
         assert float(schedule(jnp.int32(count))) == pytest.approx(formula(count + 1), rel=1e-14)
 
 
+ASGD, DECAY = op.asgd(0.5), optax.add_decayed_weights(-0.5)
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        optax.chain(ASGD, DECAY),
+        optax.named_chain(("step", ASGD), ("decay", DECAY)),
+        optax.chain(optax.chain(optax.clip(1), ASGD), optax.keep_params_nonnegative()),
+        optax.apply_if_finite(optax.chain(optax.masked(ASGD, True), DECAY), 1),
+        optax.chain(op.inference.random_scaling(ASGD), optax.masked(DECAY, True)),
+    ],
+)
+def test_a_mean_that_later_links_have_bypassed_is_refused(tx):
+    w = jnp.ones(2)
+    readers = [op.averaged_params, lambda state: read_out.estimate_of(state, w)]
+    if find_states(state := tx.init(w), IntervalState):
+        readers.append(op.inference.conf_int)
+    for read in readers:
+        with pytest.raises(op.InputError, match="around the whole chain"):
+            read(state)
+
+
+def test_links_before_the_mean_or_under_other_masks_leave_it_right():
+    w = {"a": jnp.float32(8), "b": jnp.float32(8)}
+    only_a, only_b = {"a": True, "b": False}, {"a": False, "b": True}
+    masked = optax.chain(optax.masked(ASGD, only_a), optax.masked(optax.sgd(0.5), only_b))
+    for tx in optax.chain(optax.clip(9), ASGD), masked:
+        updates, state = tx.update(w, tx.init(w), w)
+        now = optax.apply_updates(w, updates)
+        assert op.averaged_params((state, jnp.ones(())), now) == {"a": 4, "b": 4}
+
+
 def test_bad_input_is_named():
     w = jnp.ones(2)
     with pytest.raises(op.InputError, match="params=None"):
@@ -71,7 +107,7 @@ def test_bad_input_is_named():
     with pytest.raises(op.InputError, match="no average"):
         op.averaged_params(optax.adam(0.1).init(w))
     with pytest.raises(op.InputError, match="several averages"):
-        op.averaged_params(optax.chain(op.asgd(0.1), op.asgd(0.1)).init(w))
+        op.averaged_params({name: op.asgd(0.1).init(w) for name in "ab"})
     with pytest.raises(op.InputError, match="start must be at least 0"):
         op.asgd(0.1, start=-1)
     for options, message in [
