@@ -1,6 +1,6 @@
 """Every optimiser of optax: its forecast against 4,096 runs, at two rates on three problems.
 
-`python -m experiments.census` takes over an hour, and prints what docs/forecasts.md sums up. Name
+`python -m experiments.census` takes an hour, and ends with the table of docs/forecasts.md. Name
 some optimisers or problems after it to run only those. With `--out DIR`, each case is kept there
 once it is done, and the same command resumes.
 """
@@ -28,11 +28,13 @@ Factory = Callable[[float], optax.GradientTransformation]
 RATES, RUNS, STEPS = (0.01, 0.001), 4096, (10, 30, 100, 300, 1000, 3000)
 ALLOWED, STDERRS = 0.15, 3
 SPECTRUM = [1, 0.5, 0.1]
-PROBLEMS = {  # each with its batch size
-    "vector": lambda: (op.problems.gaussian_regression(SPECTRUM, eigenvectors="random"), 1),
-    "matrix": lambda: (op.problems.gaussian_regression(SPECTRUM, outputs=2), 1),
-    "randhie": lambda: (op.problems.randhie(), 8),
+PROBLEMS = {
+    "vector": lambda: op.problems.gaussian_regression(SPECTRUM, eigenvectors="random"),
+    "matrix": lambda: op.problems.gaussian_regression(SPECTRUM, outputs=2),
+    "randhie": op.problems.randhie,
 }
+BATCH_SIZES = {"vector": 1, "matrix": 1, "randhie": 8}
+KINDS = "Recursion throughout", "Starts from runs", "Runs throughout", "Refused"
 # These need more than a rate.
 BY_HAND: dict[str, Factory] = {
     "dpsgd": lambda rate: contrib.dpsgd(rate, l2_norm_clip=1.0, noise_multiplier=1.0, key=0),
@@ -58,16 +60,20 @@ class Case(NamedTuple):
     def given(self) -> np.ndarray:
         return ~np.isnan(self.forecast[0])
 
-    @property
-    def worst(self) -> float:
-        """The largest relative gap of a number that is given, beyond the runs' own error."""
+    def kind(self, batch_size: int) -> str:
+        if not self.given.any():
+            return KINDS[3]
+        return KINDS[(self.paths_until > 0) + (self.paths_until >= batch_size * STEPS[-1])]
+
+    def gap(self, stderrs: float = STDERRS) -> float:
+        """The largest relative gap of a number that is given, beyond so many standard errors."""
         forecast, mean, stderr = map(np.array, self[:3])
         with np.errstate(all="ignore"):
-            gaps = np.nan_to_num((np.abs(forecast - mean) - STDERRS * stderr) / mean, nan=np.inf)
+            gaps = np.nan_to_num((np.abs(forecast - mean) - stderrs * stderr) / mean, nan=np.inf)
         return float(gaps[:, self.given].max(initial=0))
 
     def __str__(self) -> str:
-        return f"{self.worst:.0%}" if self.given.any() else "-"
+        return f"{self.gap():.0%}" if self.given.any() else "-"
 
 
 def optimisers() -> dict[str, Factory]:
@@ -123,7 +129,7 @@ def at_each_rate(problem: op.Problem, factory: Factory, batch_size: int) -> list
 def census(names: list[str], out: Path | None) -> Iterator[tuple[str, str, list[Case]]]:
     every = optimisers()
     for where in [name for name in names if name in PROBLEMS] or PROBLEMS:
-        problem, batch_size = PROBLEMS[where]()
+        problem, batch_size = PROBLEMS[where](), BATCH_SIZES[where]
         for name in [name for name in names if name in every] or every:
             kept = out and out / f"{where}-{name}.json"
             if kept and kept.exists():
@@ -133,6 +139,14 @@ def census(names: list[str], out: Path | None) -> Iterator[tuple[str, str, list[
                 if kept:
                     kept.write_text(json.dumps(cases))
             yield name, where, cases
+
+
+def summary(where: str, optimisers: Sequence[list[Case]]) -> str:
+    """A row of the table: how many forecasts of each kind there are at each rate, and the gap."""
+    kinds = np.array([[case.kind(BATCH_SIZES[where]) for case in each] for each in optimisers])
+    counts = [" / ".join(map(str, np.sum(kinds == kind, axis=0))) for kind in KINDS]
+    gap = max(case.gap(0) for each in optimisers for case in each)
+    return f"| {where} | {' | '.join(counts)} | {gap:.0%} |"
 
 
 def main(arguments: Sequence[str]) -> bool:
@@ -145,18 +159,22 @@ def main(arguments: Sequence[str]) -> bool:
     if options.out:
         options.out.mkdir(parents=True, exist_ok=True)
     rows: dict[str, list[Case]] = {}
+    by_problem: dict[str, list[list[Case]]] = {}
     for name, where, cases in census(options.names, options.out):
         for rate, case in zip(RATES, cases, strict=True):
             done = f"{case.given.sum()} steps in {case.seconds:.0f} s"
             print(name, where, rate, done, case, case.reason, file=sys.stderr)
         rows.setdefault(name, []).extend(cases)
+        by_problem.setdefault(where, []).append(cases)
     for name, cases in rows.items():
         print(f"| `{name}` | {' | '.join(map(str, cases))} |")
     given = sum(cases[0].given.any() for cases in rows.values())
-    worst = max(case.worst for cases in rows.values() for case in cases)
+    worst = max(case.gap() for cases in rows.values() for case in cases)
     print(
         f"{given} of {len(rows)} have a forecast in the first column. The worst is {worst:.0%} off."
     )
+    print(f"| Problem | {' | '.join(KINDS)} | Gap |")
+    print("\n".join(summary(*each) for each in by_problem.items()))
     return worst <= ALLOWED
 
 
