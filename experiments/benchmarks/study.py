@@ -185,7 +185,7 @@ def precision():
         few = next(runs for runs in itertools.count(128, 128) if ours(tx, runs) <= 0.01)
         many = math.ceil(RUNS * (theirs(plain_jax(*BY_HAND[name])) / 0.01) ** 2)
         calls = {"ours": functools.partial(ours, tx, few), "peer": plain_jax(*BY_HAND[name], many)}
-        seconds = best_seconds(calls, repeats=1)
+        seconds = best_seconds(calls)
         case = f"{name}, to a standard error of 1%"
         yield Figure("runs", few, "", case=case)
         yield Figure("time", seconds["ours"], "s", case=case)
