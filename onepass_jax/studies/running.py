@@ -53,7 +53,7 @@ class _Pass(NamedTuple):
 
     @property
     def has_controls(self) -> bool:
-        return len(self.engine.lanes) > len(self.plans)
+        return isinstance(self.engine.lanes[-1], ControlLane)
 
     def run(self, runs: int, progress: bool | None, done: Sequence[Tally] = ()) -> list[Tally]:
         engine = dataclasses.replace(self.engine, runs=runs)
@@ -61,9 +61,9 @@ class _Pass(NamedTuple):
 
     def outcomes(self, tallies: Sequence[Tally]) -> Iterator[tuple[Hashable, Outcome]]:
         lanes, controls = self.engine.lanes, None
-        if self.has_controls:
-            t = np.array(lanes[-1].record_steps) * self.plans[0].batch_size
-            controls = Controls.of(t, tallies[-1])
+        if isinstance(last := lanes[-1], ControlLane):
+            t = np.array(last.record_steps) * self.plans[0].batch_size
+            controls = Controls.of(t, tallies[-1], last.bias_directions(self.engine.problem.init))
         for plan, tally, lane in zip(self.plans, tallies, lanes, strict=False):
             yield identity(plan), Outcome(tally, lane.engine, controls)
 

@@ -82,7 +82,19 @@ def test_the_controls_are_products_of_different_groups_of_examples(monkeypatch):
         for left, right in ((late**0, late**0), (late**0, late), (late, late))
         for norm in (np.eye(2), h)
     ]
-    np.testing.assert_allclose(seen[0].values[-1, 0], expected, rtol=1e-3, atol=1e-5)
+    np.testing.assert_allclose(seen[0].values[-1, 0, :6], expected, rtol=1e-3, atol=1e-5)
+
+
+def test_the_product_of_a_bias_with_the_luck_is_taken_off_too():
+    """The gain 1/(t + 1) counts the start as an example, so the error is (w₀ − w* + Σaᵢ)/(t + 1).
+
+    Its cross term, 2(w₀ − w*)'Σaᵢ/(t + 1)², has over half of the squared error's variance.
+    """
+    far = op.problems.gaussian_mean([60.0, -60.0], noise_std=[1.0, 2.0])
+    found = run(far, {"mean": op.sgd(inverse_time(t0=1))}, runs=256)["mean"]
+    exact = (2 * 60**2 + 5 * 2000) / 2001**2
+    assert abs(found.squared_error[-1] - exact) < 4.5 * found.squared_error_stderr[-1]
+    assert (found.errors["squared_error"].stderr[-1] / found.squared_error_stderr[-1]) ** 2 > 50
 
 
 @pytest.mark.slow

@@ -7,6 +7,9 @@ the mean of that is 0 whatever H and G are, so it cannot make a wrong limit look
 A method that forgets weighs the late steps more. So the sums are also taken with the weights
 (i/t)⁴. The two sums give three products, and each is taken in two norms: the plain one, and H's.
 
+An average keeps a bias along H⁻¹(w₀ − w*), and its squared error holds the product of that bias
+with the mean of the aᵢ. At the horizon, that product is a control too, in both norms.
+
 To save work, i counts groups of about ten examples, and a group counts once it is complete.
 """
 
@@ -24,6 +27,7 @@ from onepass_jax.core.compiling import Needs, jitted
 from onepass_jax.core.one_kernel import in_one_kernel
 from onepass_jax.core.runs_last import for_each_run, map_runs, shared, varying
 from onepass_jax.problems import Problem
+from onepass_jax.problems.parameters import flatten
 from onepass_jax.problems.truth import Truth
 from onepass_jax.studies.engine.draws import Segment
 from onepass_jax.studies.engine.lanes import Observation, Tile
@@ -104,6 +108,11 @@ class ControlLane:
 
     def probe(self, tile: Tile) -> np.ndarray:
         return self.truth.optimum
+
+    def bias_directions(self, init: PyTree) -> np.ndarray:
+        """The direction of an average's bias, and its product with H, as two columns."""
+        offset, inverse = flatten(init) - self.truth.optimum, np.asarray(self._anchor.inverse)
+        return np.stack([inverse * offset if inverse.ndim == 1 else inverse @ offset, offset], 1)
 
     def _anchor_on(self, tile: Tile) -> Anchor:
         if tile.device not in self._anchors:

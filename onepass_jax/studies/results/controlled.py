@@ -8,7 +8,7 @@ import scipy.special
 from onepass_jax.studies.engine.measuring.statistics import Tally
 from onepass_jax.studies.results.metric import Metric
 
-FEWEST_CONTROLLED_RUNS = 64  # about ten for each coefficient
+FEWEST_CONTROLLED_RUNS = 64  # eight for each coefficient
 _MOST_VARIANCE = 0.8  # of the plain mean's; a smaller gain may be chance
 _LEAST_EIGENVALUE = 1e-5  # of the controls' correlations; below it lies float32's rounding
 _FALSE_ALARMS = 1e-4  # the chance that a true w* is taken for a wrong one
@@ -23,7 +23,7 @@ class Controls(NamedTuple):
     runs: int
 
     @classmethod
-    def of(cls, t: np.ndarray, tally: Tally) -> "Controls | None":
+    def of(cls, t: np.ndarray, tally: Tally, bias_directions: np.ndarray) -> "Controls | None":
         """None if the gradients at w* do not have a mean of 0.
 
         A wrong w* adds as much to the controls as to the errors, so they would hide it.
@@ -37,7 +37,13 @@ class Controls(NamedTuple):
         critical = -scipy.special.stdtrit(runs - 1, _FALSE_ALARMS / (2 * size))
         if (np.abs(influences.mean(axis=0)) > critical * stderr).any():
             return None
-        return cls(t, tally.runs.values["controls"], tally.moments["controls"].mean, runs)
+        products, along = tally.runs.values["controls"], influences @ bias_directions
+        # Each run's mean of the aᵢ is kept only at the last record, so the others get zeros.
+        linear = np.zeros((*products.shape[:2], along.shape[1]))
+        linear_mean = np.zeros((len(t), along.shape[1]))
+        linear[-1], linear_mean[-1] = along[: products.shape[1]], along.mean(axis=0)
+        mean = np.hstack([tally.moments["controls"].mean, linear_mean])
+        return cls(t, np.concatenate([products, linear], axis=2), mean, runs)
 
     def applied(self, plain: Metric) -> Metric:
         """An error whose values have each run's luck taken off, at the records where that helps."""
@@ -67,8 +73,9 @@ def _regression(errors: np.ndarray, controls: np.ndarray) -> tuple[np.ndarray, n
     """
     units = controls.std(axis=0)
     nothing = np.zeros_like(errors), np.zeros_like(units)
-    if not np.all((units > 0) & (units < np.inf)):
+    if not (units.any() and np.isfinite(units).all()):
         return nothing
+    units[units == 0] = 1  # a control that is always 0 gets no slope
     standard = (controls - controls.mean(axis=0)) / units
     sizes, axes = np.linalg.eigh(standard.T @ standard)
     is_used = sizes > _LEAST_EIGENVALUE * len(errors)
