@@ -11,6 +11,7 @@ import numpy as np
 
 from onepass_jax.core.arrays import Matrix
 from onepass_jax.core.errors import InputError, OnePassWarning
+from onepass_jax.core.read_ahead import prefetched
 from onepass_jax.data import doubts, pipeline
 from onepass_jax.data.blocks import Block, Role, join
 from onepass_jax.data.gaps import GapCounts
@@ -76,7 +77,7 @@ class Passes:
         """
         self.survey(rule)
         gaps, check = GapCounts(), pipeline.OrderCheck()
-        with contextlib.closing(pipeline.prefetched(self._chunks(rng, rule, gaps))) as chunks:
+        with contextlib.closing(prefetched(self._chunks(rng, rule, gaps))) as chunks:
             for chunk in chunks:
                 if rng is not None and chunk.y is not None:
                     check.add(chunk.y)

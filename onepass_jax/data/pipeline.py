@@ -1,15 +1,12 @@
 """Moving chunks from a file to a learner: threads, the shuffle buffer, and a check of the order."""
 
-import atexit
 import collections
 import math
 import numbers
 import os
-import queue
-import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -23,7 +20,6 @@ _CHUNKS_IN_MEMORY = 16  # a chunk is copied a few times on its way, so it is a s
 _PIECES_IN_CHUNK = 64  # so that a shuffled chunk draws on many places in the data
 _MAX_PIECE_BYTES = 2**19  # so that a piece is parsed within a core's cache
 _MAX_WORKERS = 4  # each holds two pieces in memory, and one learner takes all that they parse
-_PATIENCE_SECONDS = 2  # for a reading thread to end
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
@@ -47,42 +43,6 @@ def run_in_order(tasks: Iterable[Callable[[], T]]) -> Generator[T, None, None]:
                 yield running.popleft().result()
         while running:
             yield running.popleft().result()
-
-
-def prefetched(items: Generator[T, None, None]) -> Generator[T, None, None]:
-    """The same items; another thread makes the next while the caller uses the last."""
-    requests: queue.SimpleQueue[bool] = queue.SimpleQueue()
-    answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
-
-    def serve() -> None:
-        try:
-            while requests.get():
-                answers.put(next(items))
-        except BaseException as error:  # StopIteration too: the caller's thread deals with it
-            answers.put(error)
-        finally:
-            items.close()
-
-    def stop() -> None:
-        requests.put(False)
-        if thread is not threading.current_thread():
-            thread.join(_PATIENCE_SECONDS)
-
-    # A daemon, as it may wait on a pipe for ever; but given time to end, since a daemon that is
-    # inside Arrow when Python exits aborts the process.
-    thread = threading.Thread(target=serve, name="onepass-read", daemon=True)
-    thread.start()
-    atexit.register(stop)
-    try:
-        requests.put(True)
-        while not isinstance(answer := answers.get(), StopIteration):
-            if isinstance(answer, BaseException):
-                raise answer
-            requests.put(True)
-            yield answer
-    finally:
-        atexit.unregister(stop)
-        stop()
 
 
 def spread_order(count: int, rng: np.random.Generator) -> np.ndarray:

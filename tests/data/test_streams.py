@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import onepass_jax as op
+from onepass_jax.core.read_ahead import prefetched
 from onepass_jax.data import pipeline
 from onepass_jax.data.streams import passes_of
 
@@ -120,7 +121,7 @@ def test_the_next_item_is_made_while_the_last_is_in_use():
         finally:
             closed.set()
 
-    ahead = pipeline.prefetched(items())
+    ahead = prefetched(items())
     assert next(ahead) == 1
     assert second_made.wait(30)
     ahead.close()

@@ -14,7 +14,7 @@ from onepass_jax.compiled import simd
 from onepass_jax.compiled.losses import for_kernels
 from onepass_jax.core.errors import DivergenceError
 from onepass_jax.core.memory import in_pieces, reserve, touched
-from onepass_jax.data.pipeline import prefetched
+from onepass_jax.core.read_ahead import prefetched
 from onepass_jax.lazy_sgd.recursion import A_LIMIT, NEVER, Schedule
 from onepass_jax.lazy_sgd.search import search_gain
 from onepass_jax.linear.common import products

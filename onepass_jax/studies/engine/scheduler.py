@@ -4,8 +4,8 @@ Each tile goes from the first step to the last and is then reduced to sums, so m
 neither with the steps nor, but for a few numbers of each, with the runs. Tiles never talk to each
 other, so a device needs only a thread to feed it.
 
-On a CPU a tile is 128 runs, and there is a thread for each core. Steps that call LAPACK get one
-thread, because two can deadlock.
+On a CPU a tile is 128 runs, and there is a thread for each core. If half of the cores are spare,
+they draw the examples. Steps that call LAPACK get one thread, because two can deadlock.
 
 On an accelerator a tile is up to 32,768 runs, and the host waits only once for each stretch of
 draws. Tiles and stretches shrink until the compiled sampler's memory is within `memory_budget`, or
@@ -201,6 +201,7 @@ class Engine:
         self, mine: Sequence[Tile], checkpoint: Checkpoint | None, progress: bool | None
     ) -> list[Tally]:
         threads = self._prepare(mine[0])
+        spare = not mine[0].draws.accelerated and threads >= 2 * len(mine)
         show = progress if hosts.is_first_process() else False
         steps = self._horizon * sum(map(self._counted, mine))
         bar = progress_bar(steps, description=self.problem.name, unit=" steps", show=show)
@@ -215,7 +216,7 @@ class Engine:
                     bar.update(self._counted(tile) * (step - shown))
                 shown = step
 
-            return on_device(tile, lambda: self._run_tile(tile, checkpoint, stop, report))
+            return on_device(tile, lambda: self._run_tile(tile, checkpoint, stop, report, spare))
 
         with bar, concurrent.futures.ThreadPoolExecutor(threads) as pool:
             try:
@@ -231,6 +232,7 @@ class Engine:
         checkpoint: Checkpoint | None,
         stop: threading.Event,
         report: Callable[[int], None],
+        has_spare_core: bool,
     ) -> list[Tally]:
         ids = tile.draws.first_run + np.arange(self._counted(tile))
         basis = np.append(len(ids), [] if self.truth is None else self.truth.optimum)
@@ -261,7 +263,7 @@ class Engine:
             at.observed = {step: keep(seen) for step, seen in at.observed.items()}
             progress.append(at)
         saved_at, unsaved = time.monotonic(), False
-        for step in tiles.advance(tile, self.lanes, progress, keep, bookmark):
+        for step in tiles.advance(tile, self.lanes, progress, keep, bookmark, has_spare_core):
             report(step)
             stopping, unsaved = stop.is_set(), True
             if checkpoint and (stopping or time.monotonic() - saved_at >= checkpoint.seconds):

@@ -2,11 +2,12 @@
 
 import bisect
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
 
 import jax
 
+from onepass_jax.core.read_ahead import prefetched
 from onepass_jax.studies.engine.draws import Bookmark, Segment
 from onepass_jax.studies.engine.lanes import Lane, Observation, Tile
 
@@ -34,6 +35,7 @@ def advance(
     progress: Sequence[Progress],
     keep: Callable[[Observation], Observation] = lambda seen: seen,
     bookmark: Bookmark | None = None,
+    has_spare_core: bool = False,
 ) -> Iterator[int]:
     """Update `progress` and `bookmark` in place. After each stretch, yield the steps behind."""
     unfinished = [
@@ -45,7 +47,10 @@ def advance(
         return
     length, horizon = tile.draws.stretch_steps, max(lane.record_steps[-1] for lane, _ in unfinished)
     first = min(at.step for _, at in unfinished)
-    for offset, stretch in tile.draws.stretches(first, horizon, bookmark or Bookmark()):
+    stretches = tile.draws.stretches(first, horizon, bookmark or Bookmark())
+    if has_spare_core and tile.draws.sequence is None:  # a bookmark must not get ahead of the lanes
+        stretches = prefetched(_finished(stretches, tile, jax.enable_x64.value))
+    for offset, stretch in stretches:
         for lane, at in unfinished:
             end = min(offset + length, lane.record_steps[-1])
             while at.step < end:
@@ -58,6 +63,14 @@ def advance(
         # Or Python would queue draws without bound. This does not wait for the steps just queued.
         jax.block_until_ready(stretch)
         yield min(offset + length, horizon)
+
+
+def _finished(
+    stretches: Iterator[tuple[int, Any]], tile: Tile, x64: bool
+) -> Generator[tuple[int, Any], None, None]:
+    """Draws each to the end on the thread that asks. JAX keeps both settings for each thread."""
+    with jax.enable_x64(x64), jax.default_device(tile.device):
+        yield from map(jax.block_until_ready, stretches)
 
 
 def fetch(progress: Sequence[Progress]) -> None:
