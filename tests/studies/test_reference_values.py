@@ -165,5 +165,6 @@ def test_randhie_poisson_reaches_the_sandwich_and_not_the_inverse_hessian():
     problem = problems.randhie(loss="poisson")
     assert np.trace(np.linalg.inv(problem.hessian)) == pytest.approx(4.159, abs=1e-3)
     result = op.study(problem, ["newton", "batch"], runs=640, steps=20_000, key=KEY, forecast=False)
-    assert_ratio(result["newton"], 1.014, 0.002)
+    # From 6,000 float64 runs of a separate implementation, with the standard method's ridge of 565.
+    assert_ratio(result["newton"], 1.024, 0.002)
     assert_ratio(result["batch"], 1)
