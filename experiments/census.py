@@ -1,6 +1,6 @@
 """Every optimiser of optax: its forecast against 4,096 runs, at two rates on three problems.
 
-`python -m experiments.census` takes an hour, and ends with the table of docs/forecasts.md. Name
+`python -m experiments.census` takes over an hour, and ends with the table of docs/forecasts.md. Name
 some optimisers or problems after it to run only those. With `--out DIR`, each case is kept there
 once it is done, and the same command resumes.
 """
