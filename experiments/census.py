@@ -1,8 +1,8 @@
 """Every optimiser of optax: its forecast against 4,096 runs, at two rates on three problems.
 
-`python -m experiments.census` takes over an hour, and ends with the table of docs/forecasts.md. Name
-some optimisers or problems after it to run only those. With `--out DIR`, each case is kept there
-once it is done, and the same command resumes.
+`python -m experiments.census` takes over an hour, and ends with the table of docs/forecasts.md.
+Name some optimisers or problems after it to run only those. With `--out DIR`, each case is kept
+there once it is done, and the same command resumes.
 """
 
 import argparse
