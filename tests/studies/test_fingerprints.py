@@ -1,4 +1,4 @@
-"""A checkpoint resumes its own study, however that is written, and refuses any other."""
+"""A checkpoint resumes its own study, and refuses any other."""
 
 import concurrent.futures
 import shutil
@@ -18,6 +18,7 @@ from tests.studies import stored_study
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 ROWS = np.random.default_rng(0).normal(size=5000)
+REMEMBERING = optax.sgd(1e-3)  # so that a rare example still shows at the end
 slow = pytest.mark.slow
 
 
@@ -126,6 +127,67 @@ def test_an_edit_is_refused_also_after_an_upgrade(
             run(tmp_path, **make(second))
         monkeypatch.setattr(fingerprints, "libraries", lambda: "later ones")
     np.testing.assert_array_equal(run(tmp_path, **make(first)), expected)
+
+
+def between(low, high):
+    bound = optax.stateless(lambda grads, _: jnp.clip(grads, low, high))
+    return {"method": optax.chain(bound, REMEMBERING)}
+
+
+def rarely(change, x):
+    """No probe meets a number this large, and the whole study meets several."""
+    return jnp.where(jnp.abs(x) > 3.3, change(x), x)
+
+
+def in_a_loop(change):
+    def update(grads, _):
+        return jax.lax.fori_loop(0, 1, lambda _, g: rarely(change, g), grads)
+
+    return {"method": optax.chain(optax.stateless(update), REMEMBERING)}
+
+
+def sampling(change):
+    def sample(key):
+        return rarely(change, jax.random.normal(key))
+
+    return {"problem": op.Problem(loss=loss, sample=sample, init=0.0, optimum="unknown")}
+
+
+def losing(change):
+    return {"problem": of_rows(ROWS, lambda w, x: loss(w, rarely(change, x)))}
+
+
+@pytest.mark.parametrize(
+    ("make", "first", "second", "where"),
+    [
+        case("bounds", lambda x: between(*x), (-3.0, 9.0), (-9.0, 3.0), "the method", ()),
+        case("loop", in_a_loop, jnp.sin, jnp.cos, "the method"),
+        case("power", in_a_loop, lambda x: x**2, lambda x: x**-2, "the method"),
+        case("sampler", sampling, jnp.sin, jnp.cos, "its sampler"),
+        case("loss", losing, jnp.sin, jnp.cos, "its loss"),
+    ],
+)
+def test_an_edit_that_keeps_every_constant_is_refused(tmp_path, make, first, second, where):
+    options = {"runs": 16, "steps": 2000, "method": REMEMBERING}
+    old = run(tmp_path, **options | make(first))
+    assert not np.array_equal(run(None, **options | make(second)), old)
+    with pytest.raises(op.InputError, match=f"another formula in {where}"):
+        run(tmp_path, **options | make(second))
+
+
+@slow
+def test_names_and_the_order_of_statements_are_free_to_change(tmp_path, monkeypatch):
+    def first(w, x):
+        penalty = 0.3 * w**2
+        return loss(w, x) + penalty
+
+    def second(weight, row):
+        fit = loss(weight, row)
+        return fit + 0.3 * weight**2
+
+    expected = run(tmp_path, problem=of_rows(ROWS, first))
+    monkeypatch.setattr(tiles, "begin", None)
+    np.testing.assert_array_equal(run(tmp_path, problem=of_rows(ROWS, second)), expected)
 
 
 @slow

@@ -22,6 +22,7 @@ from onepass_jax.core import tracing
 from onepass_jax.core.arrays import PyTree
 from onepass_jax.core.compiling import jitted
 from onepass_jax.core.replay import bind, replay
+from onepass_jax.studies.engine.formulas import formula_of
 from onepass_jax.theory.precision import host_cpu
 
 # A schedule is kept as its means over intervals, of which the one at step t is t/256 steps long.
@@ -97,9 +98,8 @@ def _abstract_split(jaxpr: Any, counters: Sequence[Any]) -> _Split:
     return found[0]
 
 
-def constants_of(function: Callable[..., PyTree], *arguments: PyTree) -> list[Array]:
-    """Every number and array that the function reads, besides its arguments."""
-    jaxpr = tracing.trace(function, *arguments).jaxpr
+def constants_of(jaxpr: Any) -> list[Array]:
+    """Every number and array that a traced function reads, besides its arguments."""
     return _abstract_split(jaxpr, [None] * len(jaxpr.in_avals)).constants
 
 
@@ -109,6 +109,7 @@ class SplitStep:
     Attributes:
         constants: The numbers and arrays that it reads other than through a schedule.
         is_counter: For each leaf of the state, whether it moves on whatever the examples are.
+        formula: A checksum of what it does with its constants and its schedules.
     """
 
     def __init__(
@@ -135,6 +136,7 @@ class SplitStep:
             counters = kept
         self.constants, self.schedules = split.constants, len(split.schedules)
         self.is_counter = [each is not None for each in counters]
+        self.formula = formula_of(jaxpr, self.is_counter)
 
         def tick(counters: list[Any]) -> tuple[list[Any], jax.Array]:
             outputs, _, values = _split(jaxpr, counters + rest)

@@ -1,18 +1,20 @@
 """What tells a checkpoint's study from another.
 
-It is all numbers, and no code, so it outlives an upgrade of JAX. They may differ by rounding, as
-on another machine. There are three kinds: the results of a few steps, the constants, with a data
-set's rows among them, and the schedules up to the step that was saved. These are compared:
+It is mostly numbers, so it outlives an upgrade of JAX. They may differ by rounding, as on another
+machine. There are three kinds: the results of a few steps, the constants, with a data set's rows
+among them, and the schedules up to the step that was saved. These are compared:
 
 - The key, the batch size, the level, `init`, w* and the first examples, to 10⁻⁵.
 - Each number that the sampler, the loss or a method reads, to 10⁻⁵.
 - Each array that they read, by 1,024 weighted sums with each column in its own units, to 10⁻⁵.
 - Each schedule at every step already taken, by its means over t/256 steps, to 10⁻⁴.
-- The rest of a method's code, by five steps with its counters at 0, 1, 2, 4 and so on, to 10⁻³.
+- Five steps of each method, with its counters at 0, 1, 2, 4 and so on, to 10⁻³.
+- The operations of the sampler, the loss and each method, by the checksum of `formulas`.
 
-An upgrade of JAX, optax or this library may add or drop constants of its own. So after one, only an
-array, a schedule or a short decimal that was replaced by another is refused. Files before version 3
-have only the first and the last of these comparisons, both to 10⁻⁵.
+An upgrade of JAX, optax or this library may change operations, and add or drop constants of its
+own. So after one, the operations are not compared, and only an array, a schedule or a short decimal
+that was replaced by another is refused. Files before version 3 have only the first comparison and
+the five steps, both to 10⁻⁵.
 """
 
 import functools
@@ -28,6 +30,7 @@ import optax
 import xxhash
 
 import onepass_jax
+from onepass_jax.core import tracing
 from onepass_jax.core.arrays import PyTree
 from onepass_jax.core.runs_last import is_value
 from onepass_jax.methods.method import as_method
@@ -36,6 +39,7 @@ from onepass_jax.problems.parameters import flatten
 from onepass_jax.problems.sources import sequences
 from onepass_jax.studies.engine import one_run
 from onepass_jax.studies.engine.constants import Array, Schedules, SplitStep, constants_of, weights
+from onepass_jax.studies.engine.formulas import formula_of
 from onepass_jax.studies.engine.lanes import PROBED_COUNTS, PROBED_STEPS, Lane, Tile, TransformLane
 from onepass_jax.studies.engine.measuring.recording import Recording
 
@@ -97,18 +101,26 @@ class Fingerprint:
         self.reduces = recording.reduces_at_once(problem.size)
         with jax.default_device(tile.device):
             self._settings = _settings(problem, lanes, tile, level)
-            self._constants = _constants_of_problem(problem, tile)
+            sampler, loss = _traced_problem(problem, tile)
+            self._constants = {
+                "row of data, or constant in its sampler": Constants.of(constants_of(sampler)),
+                "constant in its loss": Constants.of(constants_of(loss)),
+            }
+            self._formulas = {"its sampler": formula_of(sampler), "its loss": formula_of(loss)}
             self._schedules: dict[str, Schedules] = {}
-            for name, constants, schedules in _traced_methods(lanes, tile):
+            for name, constants, formula, schedules in _traced_methods(lanes, tile):
                 self._constants[f"constant in the method {name!r}"] = constants
+                self._formulas[f"the method {name!r}"] = formula
                 self._schedules[name] = schedules
         # Whole records serve any metric, but reduced ones only those that made them.
-        self._metric_settings, self._metric_constants = {}, {}
+        self._metric_settings, self._metric_constants, self._metric_formulas = {}, {}, {}
         if self.reduces:
             self._metric_settings = recording.probe(problem.init)
             for name, gauge in recording.metrics.items():
-                found = Constants.of(constants_of(gauge.function, problem.init))
+                metric = tracing.trace(gauge.function, problem.init).jaxpr
+                found = Constants.of(constants_of(metric))
                 self._metric_constants[f"constant in the metric {name!r}"] = found
+                self._metric_formulas[f"the metric {name!r}"] = formula_of(metric)
 
     def stored(self, steps: Mapping[str, int]) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         """The metadata and the arrays for a file whose methods have reached these steps."""
@@ -124,6 +136,7 @@ class Fingerprint:
             "settings": list(settings),
             "constants": {what: len(each.arrays) for what, each in constants.items()},
             "schedules": list(self._schedules),
+            "formulas": self._formulas | self._metric_formulas,
             "libraries": libraries(),
         }
         return metadata, arrays
@@ -162,6 +175,10 @@ class Fingerprint:
             is_edited = any(_begin_alike(a, b) for a in gone for b in new)
             if is_edited or (same_libraries and (gone or new)):
                 return f"schedule or setting of the method {name!r} up to step {steps[name]:,}"
+        formulas = self._formulas | self._metric_formulas
+        for what, formula in metadata["formulas"].items() if same_libraries else ():
+            if formulas.get(what, formula) != formula:
+                return f"formula in {what}"
         return None
 
 
@@ -216,7 +233,9 @@ def _landmarks(problem: Problem) -> list[Any]:
     return [problem.optimum, np.diag(problem.hessian) if diagonals is None else diagonals[0]]
 
 
-def _constants_of_problem(problem: Problem, tile: Tile) -> dict[str, Constants]:
+def _traced_problem(problem: Problem, tile: Tile) -> tuple[Any, Any]:
+    """The jaxprs of the sampler, and of the loss with its gradient."""
+
     def draw(key: jax.Array) -> PyTree:
         if problem.source.sequence is None:
             return problem.sample_block(key, (2,))
@@ -225,16 +244,13 @@ def _constants_of_problem(problem: Problem, tile: Tile) -> dict[str, Constants]:
 
     batch = tile.draws.batch_shapes()
     example = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), batch)
-    of_loss = constants_of(jax.value_and_grad(problem.loss), problem.init, example)
-    return {
-        "row of data, or constant in its sampler": Constants.of(constants_of(draw, tile.draws.key)),
-        "constant in its loss": Constants.of(of_loss),
-    }
+    loss = tracing.trace(jax.value_and_grad(problem.loss), problem.init, example)
+    return tracing.trace(draw, tile.draws.key).jaxpr, loss.jaxpr
 
 
 def _traced_methods(
     lanes: Mapping[str, Lane], tile: Tile
-) -> Iterator[tuple[str, Constants, Schedules]]:
+) -> Iterator[tuple[str, Constants, str, Schedules]]:
     steps: dict[Any, SplitStep] = {}  # a sweep is traced once
     for name, lane in lanes.items():
         if not isinstance(lane, TransformLane):
@@ -251,7 +267,8 @@ def _traced_methods(
         traced = steps[lane.build]
         kinds = zip(state, is_shared, traced.is_counter, strict=True)
         held = [leaf for leaf, shared, is_counter in kinds if shared and not is_counter]
-        yield name, Constants.of([*traced.constants, *held]), Schedules(traced, state)
+        constants = Constants.of([*traced.constants, *held])
+        yield name, constants, traced.formula, Schedules(traced, state)
 
 
 def _step(lane: TransformLane, structure: Any, state: list[Any], inputs: PyTree) -> PyTree:
