@@ -1,6 +1,7 @@
 """Any optimiser on any smooth loss: a mean over fixed batches, each at two points."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -26,7 +27,9 @@ _BATCHES = 2048  # with their weights calibrated, means over so many are within 
 _BATCHES_WITH_CURVATURE = 256  # such a step is nearly linear, and a batch's H and G are made exact
 _TIMES_FOR_A_JUMP = 4  # as many batches, since only those near the jump tell its slope
 _RESOLUTION = 1e-4  # times tr V: several times the error of the optimum of a pool of batches
-_MOST_NUMBERS = 2**27  # in the derivatives of a step on all the batches: 1 GiB
+_MOST_NUMBERS = 2**27  # in the derivatives of a step on all the batches
+# Derivatives that are taken at once. If so few stay in the cache, a step is three times as fast.
+_IN_CACHE, _FEWEST_POINTS = 2**17, 16
 
 
 class _Nodes(NamedTuple):
@@ -130,12 +133,12 @@ class SampledBatches(ApproximateRecursion):
                 self._samples[which] = jax.device_put(nodes)
         return self._samples[which]
 
-    def _gradients(self, x: jax.Array, batches: Batches) -> tuple[jax.Array, jax.Array]:
-        """At each point; and where the loss was evaluated for it, as (2, batches, d)."""
+    def _gradients(
+        self, x: jax.Array, examples: PyTree, batches: Batches
+    ) -> tuple[jax.Array, jax.Array]:
+        """At each point, on its own batch; and where the loss was evaluated for it."""
         w = batches.optimum + (x[:, self.traced.point] - batches.optimum) @ batches.stretch.T
-        w = w.reshape(2, -1, w.shape[-1])
-        of_each = jax.vmap(functools.partial(mean_gradient, self._picker.gradient))
-        raw = jnp.concatenate([of_each(half, batches.examples) for half in w])
+        raw = jax.vmap(functools.partial(mean_gradient, self._picker.gradient))(w, examples)
         return (raw - batches.shift) @ batches.mix.T, w
 
     def _in_full(
@@ -148,31 +151,38 @@ class SampledBatches(ApproximateRecursion):
     ) -> tuple[jax.Array, ...]:
         """Every batch meets each of the `held` states, so that no chance ties the two."""
         step, batches, states = self.traced, sample.batches, len(held[0]) if held else 1
-        x, growth = points.points(cloud, sample.state, batches.weights)
-        weights = jnp.tile(batches.weights, 2 * states) / (2 * states)
-        twice = jax.tree.map(lambda x: jnp.concatenate([x, x]), (batches.examples, sample.numbers))
-        antithetic = jnp.arange(len(x)) >= len(x) // 2
+        (x, growth), size = points.points(cloud, sample.state, batches.weights), sum(step.sizes)
+        weights, antithetic = jnp.tile(batches.weights, 2) / 2, jnp.arange(len(x)) >= len(x) // 2
 
         def move(held: PyTree, one: jax.Array, gradient: jax.Array, *drawn: PyTree) -> jax.Array:
             batch, number, is_antithetic = drawn
             given = StepInputs(batch, step.with_own_keys(held, number), is_antithetic)
             return jnp.concatenate(step.move(clock, step.split(one), gradient, given))
 
-        def mean_move(nudge: jax.Array) -> tuple[jax.Array, jax.Array]:
-            at = x + growth * nudge
-            arguments = at, self._gradients(at, batches)[0], *twice, antithetic
+        def add_part(total: jax.Array, part: PyTree) -> tuple[jax.Array, jax.Array]:
+            weights, (x, growth, examples, *drawn) = part
 
-            def at_each_point(state: PyTree) -> jax.Array:
-                return jax.vmap(functools.partial(move, state))(*arguments)
+            def mean_move(nudge: jax.Array) -> tuple[jax.Array, jax.Array]:
+                at = x + growth * nudge
+                arguments = at, self._gradients(at, examples, batches)[0], examples, *drawn
 
-            each = jax.vmap(at_each_point, axis_size=states)(held).reshape(len(weights), -1)
-            return weights @ each, each
+                def at_each_point(state: PyTree) -> jax.Array:
+                    return jax.vmap(functools.partial(move, state))(*arguments)
 
-        if widths is None:
-            slope, each = jax.jacfwd(mean_move, has_aux=True)(jnp.zeros_like(cloud.centre))
-        else:
-            slope, each = differences.central(mean_move, widths)
-        return _linearised(each, slope, jnp.tile(x - cloud.centre, (states, 1)), weights)
+                each = jax.vmap(at_each_point, axis_size=states, out_axes=1)(held)
+                return weights @ each.mean(axis=1), each
+
+            if widths is None:
+                slope, each = jax.jacfwd(mean_move, has_aux=True)(jnp.zeros(size))
+            else:
+                slope, each = differences.central(mean_move, widths)
+            return total + slope, each
+
+        nodes = x, growth, *_twice((batches.examples, sample.numbers)), antithetic
+        parts = _in_parts(weights, nodes, max(_FEWEST_POINTS, _IN_CACHE // (states * size**2)))
+        slope, each = jax.lax.scan(add_part, jnp.zeros((size, size)), parts)
+        each, away = each.reshape(-1, size)[: len(x) * states], x - cloud.centre
+        return _linearised(each, slope, away.repeat(states, 0), weights.repeat(states) / states)
 
     def _by_coordinate(
         self,
@@ -186,9 +196,9 @@ class SampledBatches(ApproximateRecursion):
         assert self._factor is not None
         step, size, batches = self.traced, self.problem.size, sample.batches
         x, growth = points.points(cloud, sample.state, batches.weights)
-        weights, (gradients, w) = jnp.tile(batches.weights, 2) / 2, self._gradients(x, batches)
-        of_each = jax.vmap(functools.partial(each_example, self._factor))
-        v = jnp.concatenate([of_each(half, batches.examples) for half in w])
+        weights, examples = jnp.tile(batches.weights, 2) / 2, _twice(batches.examples)
+        gradients, w = self._gradients(x, examples, batches)
+        v = jax.vmap(functools.partial(each_example, self._factor))(w, examples)
         by_array = None if widths is None else step.split(widths)
         if by_array is not None:
             # An entry of the gradient is a residual times an input, so its width is that input's.
@@ -206,6 +216,19 @@ class SampledBatches(ApproximateRecursion):
             rows.append([jnp.diag(weights @ column[i]) for column in found.by_state])
             rows[-1][step.point.start // size] += through_loss @ batches.stretch
         return _linearised(jnp.hstack(found.move), jnp.block(rows), x - cloud.centre, weights)
+
+
+def _twice(tree: PyTree) -> PyTree:
+    """For the points ξ, and again for the points −ξ."""
+    return jax.tree.map(lambda leaf: jnp.concatenate([leaf, leaf]), tree)
+
+
+def _in_parts(weights: jax.Array, nodes: PyTree, most: int) -> tuple[jax.Array, PyTree]:
+    """Equal parts of at most so many points. Repeats of no weight fill up the last ones."""
+    count, parts = len(weights), math.ceil(len(weights) / most)
+    places = np.arange(parts * math.ceil(count / parts)).reshape(parts, -1)
+    weights, nodes = jax.tree.map(lambda leaf: leaf[places % count], (weights, nodes))
+    return weights * (places < count), nodes
 
 
 def _linearised(
