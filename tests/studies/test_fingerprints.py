@@ -134,6 +134,13 @@ def between(low, high):
     return {"method": optax.chain(bound, REMEMBERING)}
 
 
+def between_arrays(below, above):
+    def bounded(grads, _):
+        return jnp.clip(grads, -jnp.asarray([below] * 2), np.float32([above] * 2)).mean()
+
+    return {"method": optax.chain(optax.stateless(bounded), REMEMBERING)}
+
+
 def rarely(change, x):
     """No probe meets a number this large, and the whole study meets several."""
     return jnp.where(jnp.abs(x) > 3.3, change(x), x)
@@ -161,6 +168,8 @@ def losing(change):
     ("make", "first", "second", "where"),
     [
         case("bounds", lambda x: between(*x), (-3.0, 9.0), (-9.0, 3.0), "the method", ()),
+        case("whole bounds", lambda x: between(*x), (-3, 9), (-9, 3), "the method"),
+        case("arrays", lambda x: between_arrays(*x), (3.0, 9.0), (9.0, 3.0), "the method"),
         case("loop", in_a_loop, jnp.sin, jnp.cos, "the method"),
         case("power", in_a_loop, lambda x: x**2, lambda x: x**-2, "the method"),
         case("sampler", sampling, jnp.sin, jnp.cos, "its sampler"),

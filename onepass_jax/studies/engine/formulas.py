@@ -1,8 +1,8 @@
 """A checksum of what a traced function does to the examples, by which a checkpoint knows an edit.
 
-Unlike `core.tracing.digest`, it can be stored. It leaves out names, the order of statements, the
-entries of arrays and all but two digits of a scalar, so another machine finds the same. It also
-leaves out how a schedule is computed, as that may change at steps that are still to come.
+Unlike `core.tracing.digest`, it can be stored. It leaves out names and the order of statements,
+and keeps a constant's size only to 1%, so another machine finds the same. It also leaves out how a
+schedule is computed, as that may change at steps that are still to come.
 """
 
 import math
@@ -26,6 +26,7 @@ class _Term(NamedTuple):
 
 _SCHEDULE = _Term("schedule", sees_counters=True)
 _COMMUTING = {"add", "add_any", "mul", "max", "min"}
+_MOST_ENTRIES = 1024  # of an array, from which its size is taken
 
 
 def formula_of(jaxpr: Any, is_counter: Sequence[bool] = ()) -> str:
@@ -41,13 +42,15 @@ def formula_of(jaxpr: Any, is_counter: Sequence[bool] = ()) -> str:
 
 def _constant(value: Any, dtype: Any) -> _Term:
     """Its rough size says which constant is used where. `fingerprints` compares the exact ones."""
-    if np.shape(value) or not jax.dtypes.issubdtype(dtype, np.floating):
-        return _Term(f"constant {np.shape(value)}")
-    number = float(value)
-    if not number or not math.isfinite(number):
-        return _Term(str(number + 0.0))  # the sum turns −0 into 0
+    if jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
+        value = jax.random.key_data(value)
+    array = np.asarray(value)
+    entries = array.flat[:: 1 + array.size // _MOST_ENTRIES].astype(complex)
+    size = np.abs(entries[np.isfinite(entries)]).sum()
     # No decimal that a user types has a logarithm that lies halfway, where rounding could tip it.
-    return _Term(f"{number > 0} {round(100 * math.log(abs(number)))}")
+    rough = round(100 * math.log(size)) if size else None
+    signs = np.sign(entries.real) + 0.0 if array.size == 1 else None  # the sum turns −0 into 0
+    return _Term(f"{array.shape} {signs} {rough}")
 
 
 def _applied(equation: Any, operands: list[_Term]) -> list[_Term]:
