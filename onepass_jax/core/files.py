@@ -74,6 +74,11 @@ def atomic_write(path: PathLike) -> Iterator[IO[bytes]]:
             if error.errno in _OUT_OF_ROOM or str(error.filename) == str(draft):
                 raise OSError(error.errno, error.strerror, os.fspath(path)) from error
             raise
+        except ValueError as error:
+            # zipfile refuses to close while a member is open, which would hide a Ctrl-C.
+            if isinstance(error.__context__, KeyboardInterrupt):
+                raise error.__context__ from None
+            raise
         finally:
             with contextlib.suppress(OSError):  # it is gone, or was never made
                 draft.unlink()

@@ -1,3 +1,4 @@
+import contextlib
 import errno
 import os
 import stat
@@ -147,3 +148,20 @@ def test_a_failed_write_names_the_file_and_keeps_the_old_one(archive, monkeypatc
         pass
     assert archive.read_bytes() == before
     assert list(archive.parent.iterdir()) == [archive]
+
+
+def test_an_interrupt_as_a_member_is_opened_stays_an_interrupt(archive, monkeypatch):
+    before, open_member, members = archive.read_bytes(), zipfile.ZipFile.open, []
+
+    def interrupted(self, *arguments, **options):
+        members.append((open_member(self, *arguments, **options), self))
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(zipfile.ZipFile, "open", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        save_archive(archive, kind="model", version=2, metadata={}, arrays={})
+    assert archive.read_bytes() == before
+    assert list(archive.parent.iterdir()) == [archive]
+    for each in members[0]:  # or they complain during a later test, when they are collected
+        with contextlib.suppress(ValueError):
+            each.close()
